@@ -56,6 +56,8 @@ lint: $(VENV)/lint.installed
 bench: build $(VENV)/bench.installed
 	$(BIN)/python benchmarks/promises.py --device $(or $(DEVICE),cpu)
 	$(BIN)/python benchmarks/run.py --device $(or $(DEVICE),cpu) --libs weir,torch,torch.compile,jax
+	$(BIN)/python benchmarks/run.py --device $(or $(DEVICE),cpu) --libs weir,weir.plain \
+		gpt_train resnet_train gelu_softmax
 	$(BIN)/python benchmarks/level.py --device $(or $(DEVICE),cpu)
 	$(BIN)/python benchmarks/sweep.py --device $(or $(DEVICE),cpu)
 	$(BIN)/python benchmarks/budget.py --device $(or $(DEVICE),cpu)

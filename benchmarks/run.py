@@ -25,6 +25,7 @@ from workloads import WORKLOADS
 
 MODULES = {
     "weir": "on_mlx_api",
+    "weir.plain": "on_mlx_api",  # with `compile` switched off
     "mlx": "on_mlx_api",
     "torch": "on_torch",
     "torch.compile": "on_torch",
