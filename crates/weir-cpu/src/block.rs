@@ -5,6 +5,7 @@ use crate::simd::vectorized;
 #[cfg(target_arch = "x86_64")]
 use crate::simd::{Isa, x86};
 use std::array;
+use std::sync::atomic::{Ordering, compiler_fence};
 
 /// Where a block's elements lie. Strides count elements.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -51,6 +52,34 @@ pub unsafe fn copy(size: usize, to: Block, from: Block, rows: usize, columns: us
     with_size!(size, |T| unsafe { copy_as::<T>(to, from, rows, columns) })
 }
 
+/// Copies a run of a few kilobytes. `memcpy` would use string instructions, which at that length
+/// take up to three times as long on AMD's processors.
+///
+/// # Safety
+/// Both runs are valid, and they do not overlap.
+#[inline(always)]
+pub unsafe fn copy_bytes(to: *mut u8, from: *const u8, bytes: usize) {
+    type Line = [u8; 64];
+    // SAFETY: the caller's promise. The last line overlaps the one before, to leave no tail.
+    unsafe {
+        let Some(last) = bytes.checked_sub(size_of::<Line>()) else {
+            return to.copy_from_nonoverlapping(from, bytes);
+        };
+        vectorized(
+            #[inline(always)]
+            move || {
+                let copy = |at| to.add(at).cast::<Line>().write(from.add(at).cast::<Line>().read());
+                for at in (0..last).step_by(size_of::<Line>()) {
+                    copy(at);
+                    // Without this, the optimizer makes a call of `memcpy` of the loop.
+                    compiler_fence(Ordering::Release);
+                }
+                copy(last);
+            },
+        );
+    }
+}
+
 /// Elements that move together. A row's last chunk overlaps the one before, to leave no tail.
 const CHUNK: usize = 8;
 
@@ -68,7 +97,7 @@ unsafe fn copy_as<T: Copy>(to: Block, from: Block, rows: usize, columns: usize) 
         false => (to, from, rows, columns),
     };
     let chunked = to.column_stride == 1 && columns >= CHUNK;
-    if chunked && rows >= CHUNK && from.row_stride == 1 && from.column_stride > 1 {
+    if chunked && rows >= CHUNK && from.row_stride == 1 && from.column_stride.abs() > 1 {
         // SAFETY: the caller's promise.
         return unsafe { transpose::<T>(to, from, rows, columns) };
     }
@@ -80,8 +109,7 @@ unsafe fn copy_as<T: Copy>(to: Block, from: Block, rows: usize, columns: usize) 
             unsafe {
                 match from.column_stride {
                     1 if chunked && columns > 32 * CHUNK => pairs.for_each(|(to, from)| {
-                        let bytes = columns * size_of::<T>();
-                        to.cast::<u8>().copy_from_nonoverlapping(from.cast(), bytes);
+                        copy_bytes(to.cast(), from.cast(), columns * size_of::<T>());
                     }),
                     1 if chunked => {
                         for (to, from) in pairs {
@@ -123,7 +151,7 @@ unsafe fn copy_as<T: Copy>(to: Block, from: Block, rows: usize, columns: usize) 
 /// Copies contiguous columns to contiguous rows, a square at a time.
 unsafe fn transpose<T: Copy>(to: Block, from: Block, rows: usize, columns: usize) {
     #[cfg(target_arch = "x86_64")]
-    if size_of::<T>() == 4 && Isa::current() >= Isa::Avx2 {
+    if size_of::<T>() <= 4 && Isa::current() >= Isa::Avx2 {
         // SAFETY: the processor has AVX2, and every square lies within the blocks.
         return unsafe {
             x86::with_avx2(
@@ -131,9 +159,12 @@ unsafe fn transpose<T: Copy>(to: Block, from: Block, rows: usize, columns: usize
                 move || {
                     for column in chunk_starts(columns) {
                         for row in chunk_starts(rows) {
-                            let (out, source) =
-                                (to.element(row, column), from.element(row, column));
-                            x86::transpose_8x8(out, to.row_stride, source, from.column_stride);
+                            let [out, source] = [to, from].map(|it| it.element::<T>(row, column));
+                            let (down, across) = (to.row_stride, from.column_stride);
+                            match size_of::<T>() {
+                                4 => x86::transpose_8x8(out.cast(), down, source.cast(), across),
+                                _ => x86::transpose_narrow_8x8(out, down, source, across),
+                            }
                         }
                     }
                 },

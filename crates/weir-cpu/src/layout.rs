@@ -4,30 +4,16 @@ use crate::block::{self, Block};
 use smallvec::SmallVec;
 use std::ops::Range;
 
-/// `rows` runs of `columns` elements of the row-major index space, which start `pitch` apart.
-/// In a register they lie side by side.
+/// A run of the row-major index space. In a register its elements lie side by side.
 #[derive(Clone, Copy)]
 pub struct Tile {
     pub start: usize,
-    pub rows: usize,
-    pub columns: usize,
-    pub pitch: usize,
+    pub length: usize,
 }
 
 impl Tile {
     pub fn run(start: usize, length: usize) -> Tile {
-        Tile { start, rows: 1, columns: length, pitch: length }
-    }
-
-    pub fn new(start: usize, rows: usize, columns: usize, pitch: usize) -> Tile {
-        match rows == 1 || columns == pitch {
-            true => Tile::run(start, rows * columns),
-            false => Tile { start, rows, columns, pitch },
-        }
-    }
-
-    pub fn len(self) -> usize {
-        self.rows * self.columns
+        Tile { start, length }
     }
 }
 
@@ -102,23 +88,8 @@ impl Layout {
     pub fn in_place(&self, tile: Tile) -> Option<isize> {
         let Axis { length, stride } = self.axes[0];
         let fits =
-            || tile.start + tile.columns <= length || tile.start % length + tile.columns <= length;
-        (tile.rows == 1 && (tile.columns == 1 || stride == 1 && fits()))
-            .then(|| self.offset(tile.start))
-    }
-
-    /// The stride between the tile's rows, if the whole tile is one piece.
-    fn row_stride(&self, tile: Tile) -> Option<isize> {
-        let inner = self.axes[0];
-        let end = tile.start % inner.length + tile.columns;
-        if end + (tile.rows - 1) * tile.pitch <= inner.length {
-            return Some(tile.pitch as isize * inner.stride);
-        }
-        let next = self.axes.get(1)?;
-        let step = tile.pitch / inner.length;
-        let last = tile.start / inner.length % next.length + (tile.rows - 1) * step;
-        (end <= inner.length && tile.pitch.is_multiple_of(inner.length) && last < next.length)
-            .then_some(step as isize * next.stride)
+            || tile.start + tile.length <= length || tile.start % length + tile.length <= length;
+        (tile.length == 1 || stride == 1 && fits()).then(|| self.offset(tile.start))
     }
 
     /// Cuts a tile into pieces.
@@ -126,25 +97,18 @@ impl Layout {
     fn pieces(&self, tile: Tile, mut visit: impl FnMut(Piece)) {
         let Axis { length, stride: column_stride } = self.axes[0];
         let next = self.axes.get(1).copied().unwrap_or(Axis { length: 1, stride: 0 });
-        let whole = self.row_stride(tile);
         let mut position = 0;
-        for run in 0..if whole.is_some() { 1 } else { tile.rows } {
-            let mut index = tile.start + run * tile.pitch;
-            let end = index + tile.columns;
-            while index < end {
-                let (rows, columns, row_stride) = if let Some(row_stride) = whole {
-                    (tile.rows, tile.columns, row_stride)
-                } else if index.is_multiple_of(length) && end - index >= length {
-                    let left = next.length - index / length % next.length;
-                    (left.min((end - index) / length), length, next.stride)
-                } else {
-                    (1, (length - index % length).min(end - index), 0)
-                };
-                let offset = self.offset(index);
-                visit(Piece { position, offset, rows, columns, row_stride, column_stride });
-                position += rows * columns;
-                index += rows * columns;
-            }
+        while position < tile.length {
+            let (index, left) = (tile.start + position, tile.length - position);
+            let (rows, columns, row_stride) = if index.is_multiple_of(length) && left >= length {
+                let below = next.length - index / length % next.length;
+                (below.min(left / length), length, next.stride)
+            } else {
+                (1, (length - index % length).min(left), 0)
+            };
+            let offset = self.offset(index);
+            visit(Piece { position, offset, rows, columns, row_stride, column_stride });
+            position += rows * columns;
         }
     }
 

@@ -3,6 +3,7 @@
 mod attention;
 mod backend;
 mod block;
+mod chunks;
 mod convolution;
 mod elementwise;
 mod fused;
@@ -20,4 +21,6 @@ mod sort;
 mod system;
 
 pub use backend::open;
+pub use chunks::{share_chunks, try_share_chunks};
 pub use pool::{set_thread_count, thread_count};
+pub use simd::vectorized;

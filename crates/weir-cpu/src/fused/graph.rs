@@ -1,6 +1,6 @@
 //! A kernel's values as a graph in which each node is one loop.
 
-use super::grid::Grid;
+use super::grid::{Grid, crosses};
 use crate::elementwise::{self, Link, Loop, Scalars};
 use crate::launch::undefined;
 use crate::layout::Layout;
@@ -19,6 +19,16 @@ pub struct Stream {
     pub stored: bool,
     /// Whether each tile finds elements of its own in it.
     pub flows: bool,
+    pub crossing: Option<Crossing>,
+}
+
+/// What a load needs to go through [panels](super::panels).
+#[derive(Clone, Copy)]
+pub struct Crossing {
+    /// Its stride along [`Grid::crossing`].
+    pub stride: isize,
+    /// Where its panel starts among a worker's.
+    pub panel: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -303,7 +313,13 @@ impl Builder<'_> {
         let stream = self.stream(access, level, false);
         let node = self.push(source(stream), &[], access.dtype, level);
         let mut moving = access.strides[self.grid.moving.clone()].iter();
-        self.graph.nodes[node].constant = moving.all(|&stride| stride == 0);
+        let constant = moving.all(|&stride| stride == 0);
+        self.graph.nodes[node].constant = constant;
+        if matches!(source(stream), Source::Load(_)) && level == Level::Element && !constant {
+            let axis = self.grid.crossing.filter(|&axis| crosses(&access.strides, axis));
+            self.graph.streams[stream].crossing =
+                axis.map(|axis| Crossing { stride: access.strides[axis], panel: 0 });
+        }
         self.costing(node, 2)
     }
 
@@ -314,7 +330,8 @@ impl Builder<'_> {
         let flows =
             dims.iter().zip(&access.strides).all(|(&length, &stride)| length == 1 || stride != 0);
         let Access { address, dtype, .. } = *access;
-        self.graph.streams.push(Stream { address, layout, size: dtype.size(), stored, flows });
+        let size = dtype.size();
+        self.graph.streams.push(Stream { address, layout, size, stored, flows, crossing: None });
         self.graph.streams.len() - 1
     }
 

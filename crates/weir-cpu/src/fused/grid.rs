@@ -2,12 +2,11 @@
 
 use crate::layout::Tile;
 use std::ops::Range;
-use weir_ir::Strides;
-use weir_ir::kernel::{Extent, Fused, Op};
+use weir_ir::kernel::{Extent, Fused, Level, Op};
 use weir_ir::shape::element_count;
 
 /// The most elements in a tile: a few registers of this size fit the first cache.
-const TILE: usize = 1024;
+pub const TILE: usize = 1024;
 
 /// The most steps in which a column is summed one after another. Past that, sums are pairwise.
 const RUN: usize = 32;
@@ -27,11 +26,13 @@ pub struct Grid {
     pub extent: Extent,
     planes: usize,
     rows: usize,
-    columns: usize,
-    tile_rows: usize,
+    pub columns: usize,
+    pub tile_rows: usize,
     pub tile_columns: usize,
     /// With one tile after another, these are the dimensions whose coordinates change.
     pub moving: Range<usize>,
+    /// The dimension along which some load runs through memory, if that is not the last.
+    pub crossing: Option<usize>,
 }
 
 /// Where a tile is, and what it holds.
@@ -52,43 +53,39 @@ impl Grid {
         let extent = kernel.extent();
         let Extent { outer, reduced, inner } = extent;
         let rank = kernel.dims.len();
-        let grid = |sweep, [planes, rows, columns]: [usize; 3], widest: usize, moving| {
-            let tile_columns = columns.min(widest);
-            let tile_rows = rows.min(TILE / tile_columns);
-            Grid { sweep, extent, planes, rows, columns, tile_rows, tile_columns, moving }
+        let reduces = kernel.values.iter().any(|value| matches!(value.op, Op::Reduce(..)));
+        let mut crossing = crossing_axis(kernel);
+        if let Some(axis) = crossing.filter(|_| !reduces) {
+            move_before_last(kernel, axis);
+            crossing = Some(rank - 2);
+        }
+        let needs_panels = |&axis: &usize| {
+            let columns = element_count(&kernel.dims[axis + 1..]);
+            columns >= 8 && kernel.dims[axis] * columns > TILE
         };
-        if kernel.values.iter().any(|value| matches!(value.op, Op::Reduce(..))) {
-            return if reduced * inner <= TILE && (inner == 1 || reduced <= 2 * RUN) {
-                grid(Sweep::Tiles, [1, outer, reduced * inner], TILE, 0..kernel.reduced.start)
+        let crossing = crossing.filter(needs_panels);
+        let grid = |sweep, [planes, rows, columns]: [usize; 3], moving| {
+            // A row that is cut makes tiles of one row, however wide they are. So their width has
+            // no say in the order of a sum, and it can suit a panel.
+            let (tile_rows, tile_columns) = if columns <= TILE {
+                (rows.min(TILE / columns), columns)
             } else {
-                grid(Sweep::Strips, [outer, reduced, inner], TILE, 0..rank)
+                let widest = if crossing.is_some() { TILE / 2 } else { TILE };
+                (1, columns.div_ceil(columns.div_ceil(widest)).next_multiple_of(64))
+            };
+            Grid { sweep, extent, planes, rows, columns, tile_rows, tile_columns, moving, crossing }
+        };
+        if reduces {
+            return if reduced * inner <= TILE && (inner == 1 || reduced <= 2 * RUN) {
+                grid(Sweep::Tiles, [1, outer, reduced * inner], 0..kernel.reduced.start)
+            } else {
+                grid(Sweep::Strips, [outer, reduced, inner], 0..rank)
             };
         }
-        let elements = extent.elements();
-        if elements > TILE && gather_transposed(kernel) {
-            let (rows, columns) = (kernel.dims[rank - 2], kernel.dims[rank - 1]);
-            let widest = TILE / rows.min(16);
-            if columns > widest {
-                return grid(
-                    Sweep::Tiles,
-                    [elements / rows / columns, rows, columns],
-                    widest,
-                    0..rank,
-                );
-            }
-        }
         let fits = |&start: &usize| element_count(&kernel.dims[start..]) <= TILE;
-        match (0..rank).find(fits) {
-            Some(start) => {
-                let columns = element_count(&kernel.dims[start..]);
-                grid(Sweep::Tiles, [1, elements / columns, columns], TILE, 0..start)
-            }
-            None => {
-                let columns = kernel.dims.last().copied().unwrap_or(1);
-                let even = columns.div_ceil(columns.div_ceil(TILE)).next_multiple_of(64);
-                grid(Sweep::Tiles, [1, elements / columns, columns], even, 0..rank)
-            }
-        }
+        let start = (0..rank).find(fits);
+        let columns = element_count(&kernel.dims[start.unwrap_or(rank.saturating_sub(1))..]);
+        grid(Sweep::Tiles, [1, extent.elements() / columns, columns], 0..start.unwrap_or(rank))
     }
 
     fn across(&self) -> usize {
@@ -123,7 +120,7 @@ impl Grid {
 
     /// Whether a tile sees only one of the reduction's rows, whose values are then scalars.
     pub fn rows_are_scalars(&self) -> bool {
-        self.first().rows.len() == 1
+        self.first().rows.length == 1
     }
 
     /// The first tile. No other is larger.
@@ -131,19 +128,13 @@ impl Grid {
         self.place(0, 0, 0)
     }
 
-    /// Tiles are numbered across, then down. Square ones go a little way down first, so that a
-    /// transposed access also stays in each page for a while.
+    /// Tiles that stand alone are numbered across, then down.
     #[inline]
     pub fn tile(&self, tile: usize) -> Place {
-        if tile == 0 || self.planes == 1 && self.columns == self.tile_columns {
-            return self.place(0, tile, 0);
+        match self.columns == self.tile_columns {
+            true => self.place(0, tile, 0),
+            false => self.place(0, tile / self.across(), tile % self.across()),
         }
-        let (across, down) = (self.across(), self.down());
-        let (plane, tile) = (tile / (across * down), tile % (across * down));
-        let band = if self.tile_rows > 1 { 16 } else { 1 };
-        let top = tile / (across * band) * band;
-        let (within, height) = (tile - top * across, band.min(down - top));
-        self.place(plane, top + within % height, within / height)
     }
 
     #[inline]
@@ -167,29 +158,41 @@ impl Grid {
                 (plane * self.columns + column, shape, row)
             }
         };
-        let elements = Tile::new(start, rows, columns, self.columns);
+        let elements = Tile::run(start, rows * columns);
         Place { elements, rows: Tile::run(first_row, shape.rows()), shape, along }
     }
 }
 
-/// If some access is transposed, moves the dimension on which it is contiguous next to the last,
-/// so that a square tile is short runs on both sides.
-fn gather_transposed(kernel: &mut Fused) -> bool {
+/// Whether a load has neighbours in memory along `axis`, while it leaps along the last.
+pub fn crosses(strides: &[isize], axis: usize) -> bool {
+    strides.last().is_some_and(|last| last.abs() > 1 && strides[axis].abs() < last.abs())
+}
+
+/// The dimension along which a load that crosses memory takes its shortest steps. One that only
+/// repeats the load comes last.
+fn crossing_axis(kernel: &Fused) -> Option<usize> {
+    let loads = kernel.values.iter().filter_map(|value| match &value.op {
+        Op::Load(access) if value.level == Level::Element => Some(&access.strides),
+        _ => None,
+    });
+    let candidates = loads.flat_map(|strides| {
+        let axes = (0..strides.len()).rev().filter(|&axis| crosses(strides, axis));
+        axes.map(|axis| (axis, strides[axis].unsigned_abs()))
+    });
+    let (axis, _) = candidates.min_by_key(|&(_, stride)| (stride == 0, stride))?;
+    Some(axis)
+}
+
+fn move_before_last(kernel: &mut Fused, axis: usize) {
     let Fused { dims, values, stores, .. } = kernel;
     let loads = values.iter_mut().filter_map(|value| match &mut value.op {
         Op::Load(access) => Some(&mut access.strides),
         Op::Coordinate(strides) => Some(strides),
         _ => None,
     });
-    let mut all: Vec<&mut Strides> =
-        loads.chain(stores.iter_mut().map(|store| &mut store.to.strides)).collect();
-    let contiguous_elsewhere = |strides: &&mut Strides| {
-        let (last, rest) = strides.split_last()?;
-        rest.iter().position(|&stride| stride == 1).filter(|_| last.abs() > 1)
-    };
-    let Some(axis) = all.iter().find_map(contiguous_elsewhere) else { return false };
     let moved = axis..dims.len() - 1;
     dims[moved.clone()].rotate_left(1);
-    all.iter_mut().for_each(|strides| strides[moved.clone()].rotate_left(1));
-    true
+    for strides in loads.chain(stores.iter_mut().map(|store| &mut store.to.strides)) {
+        strides[moved.clone()].rotate_left(1);
+    }
 }

@@ -1,11 +1,13 @@
 //! Fused kernels, run by an interpreter whose every step is a vector loop over a tile.
 //!
 //! [`grid`] cuts the index space into tiles, [`graph`] turns the kernel's values into loops,
-//! [`schedule`] orders those and gives them registers, and [`worker`] runs them.
+//! [`schedule`] orders those and gives them registers, and [`worker`] runs them. [`panels`]
+//! serves loads that cut across memory.
 
 mod ahead;
 mod graph;
 mod grid;
+mod panels;
 mod schedule;
 mod worker;
 
@@ -13,6 +15,7 @@ use crate::launch::{Launch, Needs, Prepared, aligned};
 use crate::pool;
 use graph::{Graph, Stream};
 use grid::{Grid, Sweep};
+use panels::Panels;
 use schedule::Schedule;
 use weir_ir::Result;
 use weir_ir::kernel::Fused;
@@ -22,6 +25,9 @@ pub struct Interpreter {
     grid: Grid,
     streams: Vec<Stream>,
     schedule: Schedule,
+    panels: Option<Panels>,
+    /// With panels, the items of work that start in each.
+    by_panel: Vec<Box<[usize]>>,
     /// Whether workers share each strip, and meet in partial results that all of them see.
     splits: bool,
     /// Bytes of partial results for each `Reduce`.
@@ -34,15 +40,17 @@ pub struct Interpreter {
 impl Interpreter {
     pub fn new(mut kernel: Fused) -> Result<Interpreter> {
         let grid = Grid::new(&mut kernel);
-        let graph = Graph::new(&kernel, &grid)?;
+        let mut graph = Graph::new(&kernel, &grid)?;
         let schedule = Schedule::new(&graph, &grid, kernel.extent().allows_stages());
         let workers =
             pool::workers_for(kernel.extent().elements().saturating_mul(graph.cost()) / 8);
+        let passes = schedule.passes.len();
+        let panels = Panels::new(&kernel.dims, &grid, &mut graph.streams, passes, workers);
+        let leaves_rows = grid.extent.inner == 1 && panels.as_ref().is_some_and(Panels::is_narrow);
         let splits = grid.sweep == Sweep::Strips
-            && schedule.passes.len() == 1
+            && passes == 1
             && grid.groups() > 1
-            && grid.strips() < 16 * workers
-            && workers > 1;
+            && (leaves_rows || grid.strips() < 16 * workers && workers > 1);
         let (tasks, partial_rows) = match grid.sweep {
             Sweep::Tiles => (grid.tiles(), 0),
             Sweep::Strips if splits => {
@@ -52,14 +60,35 @@ impl Interpreter {
         };
         let partial_bytes = aligned(partial_rows * grid.tile_columns * schedule.widest_reduction);
         let partials = partial_bytes * schedule.reductions;
+        let first_place = |item| match grid.sweep {
+            Sweep::Tiles => grid.tile(item),
+            Sweep::Strips if splits => {
+                grid.in_strip(item / grid.groups(), grid.group(item % grid.groups()).start)
+            }
+            Sweep::Strips => grid.in_strip(item, 0),
+        };
+        let by_panel = panels.as_ref().map_or(Vec::new(), |panels| {
+            panels.group(tasks, |item| first_place(item).elements.start)
+        });
+        let panel_bytes = panels.as_ref().map_or(0, |panels| panels.bytes);
         let needs = Needs {
             workers: workers.min(tasks),
-            private: schedule.scratch_bytes + if splits { 0 } else { partials },
+            private: schedule.scratch_bytes + panel_bytes + if splits { 0 } else { partials },
             shared: if splits { partials } else { 0 },
         };
         let reads_ahead = kernel.extent().elements() >= 1 << 17 && schedule.steps.len() > 4;
         let streams = graph.streams;
-        Ok(Interpreter { grid, streams, schedule, splits, partial_bytes, reads_ahead, needs })
+        Ok(Interpreter {
+            grid,
+            streams,
+            schedule,
+            panels,
+            by_panel,
+            splits,
+            partial_bytes,
+            reads_ahead,
+            needs,
+        })
     }
 
     /// Has workers call `work` on each of `0..count`.
@@ -73,6 +102,23 @@ impl Interpreter {
             runs.flatten().for_each(|item| work(&worker, item));
         });
     }
+
+    /// Like [`Interpreter::share`] for the items that read elements, which go a panel at a time.
+    ///
+    /// # Safety
+    /// As for [`Prepared::run`].
+    unsafe fn sweep(&self, launch: &Launch, count: usize, work: impl Fn(&Worker, usize) + Sync) {
+        let each_of_panel = |worker: &Worker, panel: usize| {
+            self.by_panel[panel].iter().for_each(|&item| work(worker, item));
+        };
+        // SAFETY: the caller's promise, and each item belongs to one panel.
+        unsafe {
+            match self.panels {
+                Some(_) => self.share(launch, self.by_panel.len(), each_of_panel),
+                None => self.share(launch, count, &work),
+            }
+        }
+    }
 }
 
 impl Prepared for Interpreter {
@@ -81,7 +127,9 @@ impl Prepared for Interpreter {
     }
 
     fn footprint(&self) -> usize {
-        size_of::<Self>() + size_of_val(&self.streams[..]) + size_of_val(&self.schedule.steps[..])
+        let items = self.by_panel.iter().map(|items| size_of_val(items) + size_of_val(&items[..]));
+        let tables = size_of_val(&self.streams[..]) + size_of_val(&self.schedule.steps[..]);
+        size_of::<Self>() + tables + items.sum::<usize>()
     }
 
     unsafe fn run(&self, launch: &Launch) {
@@ -89,10 +137,10 @@ impl Prepared for Interpreter {
         // SAFETY: the caller's promise.
         unsafe {
             match grid.sweep {
-                Sweep::Tiles => self.share(launch, grid.tiles(), |worker, tile| worker.tile(tile)),
+                Sweep::Tiles => self.sweep(launch, grid.tiles(), |worker, tile| worker.tile(tile)),
                 Sweep::Strips if self.splits => {
                     let groups = grid.groups();
-                    self.share(launch, grid.strips() * groups, |worker, item| {
+                    self.sweep(launch, grid.strips() * groups, |worker, item| {
                         worker.enter(item / groups);
                         worker.group(item / groups, item % groups, 0);
                     });
@@ -102,7 +150,7 @@ impl Prepared for Interpreter {
                     });
                 }
                 Sweep::Strips => {
-                    self.share(launch, grid.strips(), |worker, strip| worker.strip(strip))
+                    self.sweep(launch, grid.strips(), |worker, strip| worker.strip(strip))
                 }
             }
         }

@@ -139,8 +139,8 @@ impl Schedule {
                 (Action::Word(_) | Action::Store(_) | Action::Total(..), _) => continue,
                 _ if step.kept => grid.extent.reduced,
                 (_, Level::Uniform) => 1,
-                (_, Level::Row) => first.rows.len(),
-                (_, Level::Element) => first.elements.len(),
+                (_, Level::Row) => first.rows.length,
+                (_, Level::Element) => first.elements.length,
             };
             let bytes = aligned(count * usize::from(step.size));
             // A register that outlives its routine cannot share even with one that came earlier,

@@ -3,6 +3,7 @@
 use super::Interpreter;
 use super::ahead::ReadAhead;
 use super::grid::Place;
+use super::panels::Corner;
 use super::schedule::{Action, Routine, Step};
 use crate::block::{self, Block};
 use crate::launch::Launch;
@@ -19,6 +20,9 @@ pub struct Worker<'a> {
     /// It starts with a table of where each node's elements are now: in its register, or in
     /// memory that needed no copy.
     scratch: *mut u8,
+    panels: *mut u8,
+    /// The panel that those hold.
+    filled: Cell<Option<Corner>>,
     partials: *mut u8,
     /// The strip whose first row values are in the registers.
     entered: Cell<Option<usize>>,
@@ -40,10 +44,11 @@ impl<'a> Worker<'a> {
     /// The launch is valid for the kernel, and `scratch` is this worker's own. No two workers are
     /// given the same tile, group or strip to finish.
     pub unsafe fn new(kernel: &'a Interpreter, launch: &'a Launch, scratch: *mut u8) -> Self {
-        let own_partials = scratch.wrapping_add(kernel.schedule.scratch_bytes);
+        let panels = scratch.wrapping_add(kernel.schedule.scratch_bytes);
+        let own_partials = panels.wrapping_add(kernel.panels.as_ref().map_or(0, |it| it.bytes));
         let partials = if kernel.splits { launch.shared() } else { own_partials };
-        let (entered, ahead) = Default::default();
-        let worker = Worker { kernel, launch, scratch, partials, entered, ahead };
+        let (filled, entered, ahead) = Default::default();
+        let worker = Worker { kernel, launch, scratch, panels, filled, partials, entered, ahead };
         worker.run(&kernel.schedule.setup, &kernel.grid.first(), Share::default());
         worker
     }
@@ -71,17 +76,18 @@ impl<'a> Worker<'a> {
         }
     }
 
-    /// Reads ahead, during the next `steps`, as many elements as a run has and from where it ends.
+    /// Reads ahead, during the next `steps`, the run that follows this one.
     #[inline]
     fn read_past(&self, run: Tile, steps: usize) {
-        if self.kernel.reads_ahead && run.rows == 1 {
-            let next = Tile::run(run.start + run.len(), run.len());
+        if self.kernel.reads_ahead {
+            let next = Tile { start: run.start + run.length, ..run };
+            let next = self.kernel.panels.as_ref().map_or(next, |panels| panels.after(run));
             let ranges = self.kernel.streams.iter().rev().filter(|stream| stream.flows).filter_map(
                 |stream| {
                     let offset = stream.layout.in_place(next)? * stream.size as isize;
                     Some((
                         self.launch.address(stream.address).wrapping_offset(offset),
-                        next.len() * stream.size,
+                        next.length * stream.size,
                     ))
                 },
             );
@@ -160,10 +166,12 @@ impl<'a> Worker<'a> {
             let operand =
                 |index: usize| *self.scratch.cast::<*mut u8>().add(step.operands[index] as usize);
             match step.action {
-                Action::Map(body) => body(register, operand(0), operand(1), operand(2), tile.len()),
+                Action::Map(body) => {
+                    body(register, operand(0), operand(1), operand(2), tile.length)
+                }
                 Action::MapInto(body, to) => {
                     let out = stream(to).2.unwrap_or(register);
-                    body(out, operand(0), operand(1), operand(2), tile.len());
+                    body(out, operand(0), operand(1), operand(2), tile.length);
                     return out;
                 }
                 Action::Word(word) => {
@@ -172,16 +180,17 @@ impl<'a> Worker<'a> {
                 Action::Load(from) => match stream(from) {
                     (_, memory, Some(elements)) if !self.overwrites(memory) => return elements,
                     (_, _, Some(elements)) => {
-                        elements.copy_to_nonoverlapping(register, tile.len() * size)
+                        block::copy_bytes(register, elements, tile.length * size)
                     }
-                    (layout, memory, None) => layout.load(size, register, memory, tile),
+                    (layout, memory, None) => match self.in_panel(from, tile) {
+                        Some(elements) => return elements,
+                        None => layout.load(size, register, memory, tile),
+                    },
                 },
                 Action::Store(to) => {
                     match stream(to) {
                         (_, _, Some(out)) if out == operand(0) => {}
-                        (_, _, Some(out)) => {
-                            out.copy_from_nonoverlapping(operand(0), tile.len() * size)
-                        }
+                        (_, _, Some(out)) => block::copy_bytes(out, operand(0), tile.length * size),
                         (layout, memory, None) => layout.store(size, operand(0), memory, tile),
                     }
                     return operand(0);
@@ -189,7 +198,7 @@ impl<'a> Worker<'a> {
                 Action::Coordinate(of) => coordinates(stream(of).0, size, register, tile),
                 Action::Spread(Level::Row) => spread(size, register, operand(0), place.shape),
                 Action::Spread(_) => {
-                    let shape = Extent { outer: 1, reduced: tile.len(), inner: 1 };
+                    let shape = Extent { outer: 1, reduced: tile.length, inner: 1 };
                     spread(size, register, operand(0), shape);
                 }
                 Action::Recall => {}
@@ -197,12 +206,12 @@ impl<'a> Worker<'a> {
                 Action::Accumulate(reducer, number) => {
                     let (partial, width) = (partial(number), place.shape.inner);
                     if self.kernel.grid.extent.inner == 1 {
-                        (reducer.rows)(partial, operand(0), 1, tile.len());
+                        (reducer.rows)(partial, operand(0), 1, tile.length);
                         return register;
                     }
                     match share.opens {
-                        true => register.copy_from_nonoverlapping(operand(0), tile.len() * size),
-                        false => (reducer.absorb)(register, operand(0), 1, tile.len()),
+                        true => block::copy_bytes(register, operand(0), tile.length * size),
+                        false => (reducer.absorb)(register, operand(0), 1, tile.length),
                     }
                     if let Some(rows) = share.closes {
                         reducer.fold(size, register, rows, width);
@@ -210,12 +219,27 @@ impl<'a> Worker<'a> {
                     }
                 }
                 Action::Total(reducer, number) => {
-                    reducer.fold(size, partial(number), self.kernel.grid.groups(), tile.len());
+                    reducer.fold(size, partial(number), self.kernel.grid.groups(), tile.length);
                     return partial(number);
                 }
             }
         }
         register
+    }
+
+    /// Where a stream's tile lies in a panel, which is filled if it is not the last one used.
+    fn in_panel(&self, stream: u32, tile: Tile) -> Option<*mut u8> {
+        let Interpreter { streams, panels, .. } = self.kernel;
+        let (stream, panels) = (&streams[stream as usize], panels.as_ref()?);
+        let (own, (corner, start)) = (stream.crossing?.panel, panels.find(tile)?);
+        if self.filled.replace(Some(corner)) != Some(corner) {
+            for (stream, crossing) in streams.iter().filter_map(|it| Some((it, it.crossing?))) {
+                let from = (stream, self.launch.address(stream.address), crossing.stride);
+                // SAFETY: the promise made to `new`.
+                unsafe { panels.fill(self.panels.add(crossing.panel), from, corner) };
+            }
+        }
+        Some(self.panels.wrapping_add(own + start * stream.size))
     }
 
     /// Whether the kernel stores to this address, so that what it loads from there needs a copy.

@@ -1,6 +1,7 @@
 //! Gathers.
 
 use super::{Choosers, OUTSIDE};
+use crate::block;
 use crate::launch::{Launch, Needs, Prepared};
 use crate::layout::{Layout, Tile};
 use crate::number::with_size;
@@ -64,8 +65,7 @@ impl Gathering {
                     }),
                     _ if offset == OUTSIDE => out.cast::<u8>().write_bytes(0, length * size),
                     Some(1) => {
-                        out.cast::<u8>()
-                            .copy_from_nonoverlapping(source.offset(offset).cast(), length * size);
+                        block::copy_bytes(out.cast(), source.offset(offset).cast(), length * size);
                     }
                     _ => self.slice.load(
                         size,

@@ -65,7 +65,7 @@ impl Choosers {
         let mut offsets = [0; CHUNK];
         for start in picks.clone().step_by(CHUNK) {
             let tile = Tile::run(start, CHUNK.min(picks.end - start));
-            let offsets = &mut offsets[..tile.len()];
+            let offsets = &mut offsets[..tile.length];
             base.runs(tile, |positions, first, stride| {
                 (0..)
                     .zip(&mut offsets[positions])

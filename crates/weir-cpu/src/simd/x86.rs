@@ -135,6 +135,45 @@ pub unsafe fn transpose_8x8(to: *mut f32, to_stride: isize, from: *const f32, fr
     }
 }
 
+/// Transposes eight rows of eight elements of one or two bytes.
+///
+/// # Safety
+/// As for [`transpose_8x8`].
+#[inline(always)]
+pub unsafe fn transpose_narrow_8x8<T>(
+    to: *mut T,
+    to_stride: isize,
+    from: *const T,
+    from_stride: isize,
+) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let mut rows = [_mm_setzero_si128(); 8];
+        for (row, words) in (0..).zip(&mut rows) {
+            let from = from.offset(row * from_stride);
+            *words = match size_of::<T>() {
+                1 => _mm_cvtepu8_epi16(_mm_loadu_si64(from.cast())),
+                _ => _mm_loadu_si128(from.cast()),
+            };
+        }
+        // Each round turns the six bits of an element's position by one.
+        for _ in 0..3 {
+            let old = rows;
+            for row in 0..4 {
+                rows[2 * row] = _mm_unpacklo_epi16(old[row], old[row + 4]);
+                rows[2 * row + 1] = _mm_unpackhi_epi16(old[row], old[row + 4]);
+            }
+        }
+        for (row, words) in (0..).zip(rows) {
+            let to = to.offset(row * to_stride);
+            match size_of::<T>() {
+                1 => _mm_storeu_si64(to.cast(), _mm_packus_epi16(words, words)),
+                _ => _mm_storeu_si128(to.cast(), words),
+            }
+        }
+    }
+}
+
 /// Four complex numbers.
 #[derive(Clone, Copy)]
 pub struct C32x4(F32x8);
