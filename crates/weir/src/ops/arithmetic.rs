@@ -296,14 +296,15 @@ pub fn nan_to_num(a: &Array, nan: f64, posinf: Option<f64>, neginf: Option<f64>)
         return Ok(a.clone());
     }
     let largest = ops::largest_finite(a.dtype());
-    let replacements = [
-        (isnan(a)?, nan),
-        (ops::isposinf(a)?, posinf.unwrap_or(largest)),
-        (ops::isneginf(a)?, neginf.unwrap_or(-largest)),
-    ];
-    replacements.iter().try_fold(a.clone(), |result, (is_odd, value)| {
-        select(is_odd, &Array::scalar(*value, a.dtype()), &result)
-    })
+    let number = |value: f64| Array::scalar(value, a.dtype());
+    // The limits come first, so that an element that equals one keeps its gradient.
+    let mut result = minimum(&number(largest), &maximum(&number(-largest), a)?)?;
+    for (infinity, given) in [(f64::INFINITY, posinf), (f64::NEG_INFINITY, neginf)] {
+        if let Some(value) = given {
+            result = select(&ops::equal(a, &number(infinity))?, &number(value), &result)?;
+        }
+    }
+    select(&isnan(a)?, &number(nan), &result)
 }
 
 /// A shift for exponentials that never gives `inf - inf`.

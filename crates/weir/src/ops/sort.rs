@@ -3,9 +3,9 @@
 use super::{
     Index, Update, along, astype, broadcast_to, check_positions, common, concatenate, cumsum,
     floor_divide, index_assign, index_dtype, index_update, inexact, insert_axes, iota, isnan, keep,
-    less, logical_and, logical_not, logical_or, mean, minimum, move_axis, narrow, nonempty_axes,
-    not_equal, ones, permute, position, ravel, remainder, reshape_to, select, splice, sum, take,
-    zeros,
+    less, logical_and, logical_not, logical_or, max, mean, minimum, move_axis, narrow,
+    nonempty_axes, not_equal, ones, permute, position, ravel, remainder, reshape_to, select,
+    splice, stop_gradient, sum, take, take_along_axis, zeros,
 };
 use crate::primitive::bind;
 use crate::primitives::sort::Sort;
@@ -61,7 +61,30 @@ pub fn topk(a: &Array, k: usize, axis: Option<isize>) -> Result<Array> {
     if k > length {
         return Err(invalid!("[topk] Axis {axis} of {} has no {k} elements.", display(a.shape())));
     }
-    narrow(&sort_along("topk", &a, Some(axis as isize), false)?, axis, length - k..length)
+    check_positions("topk", length)?;
+    // Below these sizes, the further kernels take longer than the sort that they spare.
+    let prunes = k > 0 && length / k >= 32 && a.size() >= 4096 && a.dtype() != DType::C64;
+    let a = if prunes { contenders(&a, k, axis)? } else { a };
+    last_places(&sort_along("topk", &a, Some(axis as isize), false)?, k, axis)
+}
+
+fn last_places(a: &Array, count: usize, axis: usize) -> Result<Array> {
+    narrow(a, axis, a.shape()[axis] - count..a.shape()[axis])
+}
+
+/// About `sqrt(k * length)` elements of an axis, among which are the `k` that a sort puts last.
+///
+/// Those lie in the `k` chunks with the largest maxima, or past the last whole chunk. They keep
+/// their order, so that the same ones win a tie, and get the gradient.
+fn contenders(a: &Array, k: usize, axis: usize) -> Result<Array> {
+    let (length, at) = (a.shape()[axis], axis as isize);
+    let chunk = (length / k).isqrt().next_power_of_two();
+    let (count, whole) = (length / chunk, length - length % chunk);
+    let chunks = splice(&narrow(a, axis, 0..whole)?, axis..axis + 1, &[count, chunk])?;
+    let maxima = max(&stop_gradient(&chunks)?, Some(&[at + 1]), true)?;
+    let best = sort(&last_places(&argsort(&maxima, Some(at))?, k, axis)?, Some(at))?;
+    let chosen = splice(&take_along_axis(&chunks, &best, Some(at))?, axis..axis + 2, &[k * chunk])?;
+    concatenate(&[chosen, narrow(a, axis, whole..length)?], Some(at))
 }
 
 /// The middle element, or the mean of the middle two. It is NaN if any element is.

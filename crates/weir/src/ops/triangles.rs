@@ -1,7 +1,7 @@
 //! Diagonals and triangles of matrices. Diagonal `k` lies `k` places above the main one.
 
 use super::{
-    as_strided, astype, check_axis, equal, index_dtype, iota, keep, less_equal, logical_not,
+    as_strided, astype, check_axis, equal, greater_equal, index_dtype, iota, keep, less_equal,
     pad_with, sum,
 };
 use crate::{Array, DType, Result};
@@ -17,7 +17,8 @@ fn mask(
 ) -> Result<Array> {
     let dtype = index_dtype(rows.max(columns));
     let (row, column) = (iota(&[rows, 1], dtype)?, iota(&[columns], dtype)?);
-    compare(&column, &(row + k.clamp(-(rows as isize), columns as isize) as i64)?)
+    let shift = k.clamp(-(rows as isize), columns as isize) as i64;
+    compare(&column, &if shift == 0 { row } else { (row + shift)? })
 }
 
 /// Ones on diagonal `k`, and zeros elsewhere.
@@ -46,7 +47,7 @@ pub fn tril(a: &Array, k: isize) -> Result<Array> {
 /// Zeroes what lies below diagonal `k` of the last two axes.
 pub fn triu(a: &Array, k: isize) -> Result<Array> {
     let [rows, columns] = matrix_shape("triu", a)?;
-    keep(&logical_not(&mask(rows, columns, k.saturating_sub(1), less_equal)?)?, a)
+    keep(&mask(rows, columns, k, greater_equal)?, a)
 }
 
 /// Diagonal `k` of two axes, as a new last axis in place of them.

@@ -13,19 +13,30 @@ pub(super) fn unit(
     dtype: DType,
     key: Option<&Array>,
 ) -> Result<Array> {
+    below(1.0, name, shape, dtype, key)
+}
+
+/// Uniform in `[0, end)`, where `end` is a power of two.
+fn below(
+    end: f64,
+    name: &str,
+    shape: &[usize],
+    dtype: DType,
+    key: Option<&Array>,
+) -> Result<Array> {
     check_float(name, dtype)?;
     let digits = match dtype {
         DType::F16 => half::f16::MANTISSA_DIGITS,
         DType::BF16 => half::bf16::MANTISSA_DIGITS,
         _ => f32::MANTISSA_DIGITS,
     };
-    let fractions = astype(&(bits(name, shape, key)? * 0.5f64.powi(32))?, dtype)?;
-    ops::minimum(&fractions, &Array::scalar(1.0 - 0.5f64.powi(digits as i32), dtype))
+    let samples = astype(&(bits(name, shape, key)? * (end * 0.5f64.powi(32)))?, dtype)?;
+    ops::minimum(&samples, &Array::scalar(end * (1.0 - 0.5f64.powi(digits as i32)), dtype))
 }
 
 /// Uniform float32 in `(-1, 1)`.
 fn signed_unit(name: &str, shape: &[usize], key: Option<&Array>) -> Result<Array> {
-    (unit(name, shape, DType::F32, key)? * 2.0)? + f64::from((-1f32).next_up())
+    below(2.0, name, shape, DType::F32, key)? + f64::from((-1f32).next_up())
 }
 
 /// A parameter in `dtype`. It must broadcast to the draw's shape.

@@ -1,0 +1,56 @@
+"""Large inputs whose order in memory is not their own, and ops that prune long axes."""
+
+import numpy as np
+import pytest
+
+import weir.core as mx
+from cases import assert_close, to_weir
+from switches import on_wgpu, switched
+
+#: The shape in memory, and the axes' order in the view.
+PERMUTED = [
+    ((300, 1500), (1, 0)),
+    ((2100, 150), (1, 0)),
+    ((9001, 40), (1, 0)),
+    ((70_001, 3), (1, 0)),
+    ((9, 5000), (1, 0)),
+    ((3, 1100, 70), (0, 2, 1)),
+    ((1030, 5, 50), (2, 1, 0)),
+    ((40, 33, 200), (2, 0, 1)),
+]
+
+
+@pytest.mark.parametrize(("shape", "order"), PERMUTED, ids=str)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
+def test_a_permuted_input_gives_the_bits_of_its_copy(device, rng, shape, order, dtype):
+    host = rng.standard_normal(shape) * 9
+    whole = to_weir(host, dtype)
+    view, copy = whole.transpose(order), to_weir(host.transpose(order).copy(), dtype)
+    line = (0,) * (len(shape) - 1)
+    functions = [lambda a: a * 3 + copy, lambda a: a > a[::-1], lambda a: a + a[line], mx.sum]
+    for axis in range(len(shape)):
+        functions += [lambda a, f=f, axis=axis: f(a, axis) for f in (mx.sum, mx.argmax, mx.softmax)]
+    for number, function in enumerate(functions):
+        with switched(poison=1, threads=1 + number % 3):
+            got, want = (np.array(function(a).astype(mx.float32)) for a in (view, copy))
+        np.testing.assert_allclose(got, want, 1e-5 if on_wgpu() else 0, err_msg=str(number))
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((5, 1003), 1), ((1003, 5), 0), ((2, 2048, 3), 1)])
+@pytest.mark.parametrize("k", [1, 7, 31])
+def test_topk_of_a_long_axis(device, rng, shape, axis, k):
+    """With many ties and some NaNs. Of equal elements, the last are chosen."""
+    host = rng.integers(-200, 200, shape).astype(np.float32)
+    host[rng.random(shape) < 0.001] = np.nan
+    np.moveaxis(host, axis, 0)[-1, 0] = 300
+    places = np.argsort(host, axis, kind="stable").take(range(-k, 0), axis)
+    a, weights = mx.array(host), rng.random(places.shape, np.float32)
+    (got,), (slope,) = mx.vjp(lambda a: mx.topk(a, k, axis), [a], [mx.array(weights)])
+    np.testing.assert_array_equal(got, np.take_along_axis(host, places, axis))
+    want = np.zeros_like(host)
+    np.put_along_axis(want, places, weights, axis)
+    np.testing.assert_array_equal(slope, want)
+    for dtype in ("int16", "bfloat16", "bool_"):
+        other = to_weir(np.nan_to_num(host) // 2, dtype)
+        want = np.sort(np.array(other.astype(mx.float32)), axis).take(range(-k, 0), axis)
+        assert_close(mx.topk(other, k, axis).astype(mx.float32), want, 0)
