@@ -6,6 +6,7 @@ import pytest
 import weir.core as mx
 from cases import assert_close, to_weir
 from oracle import check_against_mlx, rows
+from switches import switched
 
 SQUARE = pytest.mark.parametrize("shape", [(1, 1), (4, 4), (2, 3, 9, 9)], ids=str)
 ANY = pytest.mark.parametrize("shape", [(4, 4), (2, 7, 3), (3, 7)], ids=str)
@@ -110,7 +111,9 @@ def awkward_matrices(rng, height, width):
     }
 
 
-@pytest.mark.parametrize("shape", [(2, 2), (5, 5), (37, 37), (40, 19), (3, 21)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(2, 2), (5, 5), (37, 37), (101, 101), (70, 35), (3, 21), (33, 70)], ids=str
+)
 @pytest.mark.parametrize("scale", [1, 1e-200, 1e200, 0.6 + 0.8j])
 def test_awkward_matrices(device, rng, shape, scale):
     is_complex, rank = isinstance(scale, complex), min(shape)
@@ -147,7 +150,7 @@ def test_awkward_matrices(device, rng, shape, scale):
             check(np.linalg.norm(vectors, axis=0), np.ones(rank), tolerance=1e-5)
 
 
-@pytest.mark.parametrize("side", [0, 1, 2, 3, 4, 35])
+@pytest.mark.parametrize("side", [0, 1, 2, 3, 4, 35, 99])
 def test_determinants_and_large_systems(device, rng, side):
     a = rng.standard_normal((3, side, side))
     given, square = to_weir(a, "float64"), a @ flipped(a) + np.eye(side)
@@ -158,6 +161,33 @@ def test_determinants_and_large_systems(device, rng, side):
     upper = mx.linalg.cholesky(to_weir(np.triu(square), "float64"), upper=True)
     assert_close(upper, flipped(np.linalg.cholesky(square)), 1e-10)
     assert_close(mx.linalg.cholesky_inv(upper, upper=True), np.linalg.inv(square), 1e-10)
+
+
+@pytest.mark.parametrize("shape", [(150, 150), (40, 9, 9)], ids=str)
+def test_host_ops_do_not_depend_on_threads(rng, shape):
+    a = to_weir(positive_definite(rng, shape) + rng.random(shape), "float64")
+    names = "cholesky inv lu qr svd eig eigh".split()
+
+    def results(threads):
+        with mx.stream(mx.cpu), switched(threads=threads):
+            found = [getattr(mx.linalg, name)(a) for name in names]
+            found += [mx.fft.irfft(mx.fft.rfft(mx.tile(a.astype(mx.float32), 3)))]
+            return [np.array(part).tobytes() for parts in found for part in parts]
+
+    assert results(1) == results(3)
+
+
+def test_fourier_transforms_of_many_signals(device, rng):
+    a = rng.standard_normal((700, 50))
+    for name in ["fft", "rfft", "irfft"]:
+        assert_close(getattr(mx.fft, name)(to_weir(a)), getattr(np.fft, name)(a), note=name)
+
+
+def test_a_batch_fails_with_its_first_error(device):
+    a = np.tile(np.eye(8), (500, 1, 1))
+    a[249, 5, 5], a[250:, 2, 2] = 0, 0
+    with pytest.raises(RuntimeError, match="pivot 5 is 0"):
+        mx.linalg.inv(to_weir(a)).tolist()
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])

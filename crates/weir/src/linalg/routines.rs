@@ -6,6 +6,7 @@ use crate::{Error, Result};
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use num_complex::{Complex32, Complex64};
 use smallvec::smallvec;
+use weir_cpu::try_share_chunks;
 use weir_ir::Shape;
 use weir_runtime::HostOp;
 
@@ -56,12 +57,23 @@ fn load<S: Pod, T: Number>(
     [rows, columns]: [usize; 2],
     convert: impl Fn(S) -> T,
 ) -> Result<Matrix<T>> {
-    let elements = &cast_slice::<_, S>(batch)[index * rows * columns..];
-    Matrix::new(rows, columns, |i, j| convert(elements[i * columns + j]))
+    Matrix::from_rows([rows, columns], &cast_slice(batch)[index * rows * columns..], convert)
 }
 
-fn store<T>(out: &mut [T], elements: impl Iterator<Item = T>) {
-    out.iter_mut().zip(elements).for_each(|(place, element)| *place = element);
+/// Writes matrices one after another, each row by row.
+fn store<T: Number, S>(out: &mut [S], all: &[Matrix<T>], convert: impl Fn(T) -> S) {
+    all.iter().fold(out, |rest, matrix| matrix.write_rows(rest, &convert));
+}
+
+/// Has `work` write `length` float64 or complex64 numbers for each matrix of a batch. Its matrices
+/// are shared out among threads. Each takes up to `rank` steps for every number.
+fn for_each_matrix(
+    out: &mut [u8],
+    [length, rank]: [usize; 2],
+    work: impl Fn(usize, &mut [u8]) -> Result<()> + Sync,
+) -> Result<()> {
+    let cycles = (out.len() / size_of::<f64>()).saturating_mul(rank / 4 + 16);
+    try_share_chunks(out, length * size_of::<f64>(), cycles, work)
 }
 
 /// Reads float64 or complex64, and writes the same, except that [`Routine::Eig`] writes complex64.
@@ -90,15 +102,16 @@ impl Factorization {
         match self.routine {
             Routine::Cholesky => {
                 elimination::cholesky(&mut a)?;
-                store(out, a.by_rows());
+                store(out, &[a], |x| x);
             }
             Routine::Lu => {
-                let swaps = elimination::lu(&mut a)?;
+                let swaps = elimination::lu(&mut a);
                 let mut order: Vec<usize> = (0..a.rows).collect();
                 swaps.iter().enumerate().rev().for_each(|(row, &other)| order.swap(row, other));
-                store(out, a.by_rows().chain(swaps.into_iter().chain(order).map(|row| row as f64)));
+                let rows = swaps.into_iter().chain(order).map(|row| row as f64).collect();
+                store(out, &[a, Matrix::from_column(rows)], |x| x);
             }
-            Routine::Qr => store(out, reflection::qr(a)?.iter().flat_map(Matrix::by_rows)),
+            Routine::Qr => store(out, &reflection::qr(a)?, |x| x),
             _ => self.spectral(a, out, |x| x)?,
         }
         Ok(())
@@ -107,8 +120,7 @@ impl Factorization {
     fn complex(&self, a: Matrix<Complex64>, out: &mut [Complex32]) -> Result<()> {
         let narrow = |z: Complex64| Complex32::new(z.re as f32, z.im as f32);
         let Routine::Eig { vectors } = self.routine else { return self.spectral(a, out, narrow) };
-        let (values, vectors) = schur::eig(self.name, self.finite(a)?, vectors)?;
-        store(out, values.into_iter().chain(vectors.by_rows()).map(narrow));
+        store(out, &schur::eig(self.name, self.finite(a)?, vectors)?, narrow);
         Ok(())
     }
 
@@ -116,17 +128,15 @@ impl Factorization {
         &self,
         a: Matrix<T>,
         out: &mut [S],
-        convert: fn(T) -> S,
+        convert: impl Fn(T) -> S,
     ) -> Result<()> {
         let a = self.finite(a)?;
         if let Routine::Eigh { vectors } = self.routine {
-            let (values, vectors) = spectrum::eigh(self.name, a, vectors)?;
-            store(out, values.into_iter().chain(vectors.by_rows()).map(convert));
+            store(out, &spectrum::eigh(self.name, a, vectors)?, convert);
         } else {
             let full = if let Routine::Svd { full } = self.routine { Some(full) } else { None };
             let (values, [u, v]) = spectrum::svd(self.name, a, full)?;
-            let vt = v.adjoint()?;
-            store(out, values.into_iter().chain(u.by_rows()).chain(vt.by_rows()).map(convert));
+            store(out, &[values, u, v.adjoint()?], convert);
         }
         Ok(())
     }
@@ -135,9 +145,7 @@ impl Factorization {
 impl HostOp for Factorization {
     fn run(&self, inputs: &[&[u8]], out: &mut [u8]) -> Result<()> {
         let (batch, shape) = (inputs[0], [self.rows, self.columns]);
-        // float64 and complex64 have one size.
-        let rows = out.chunks_exact_mut(self.packed_length().max(1) * size_of::<f64>());
-        rows.enumerate().try_for_each(|(index, out)| {
+        for_each_matrix(out, [self.packed_length(), self.rows.min(self.columns)], |index, out| {
             if self.is_complex {
                 let widen = |z: Complex32| Complex64::new(z.re.into(), z.im.into());
                 self.complex(load(batch, index, shape, widen)?, cast_slice_mut(out))
@@ -161,12 +169,20 @@ pub(super) struct Systems {
 impl HostOp for Systems {
     fn run(&self, inputs: &[&[u8]], out: &mut [u8]) -> Result<()> {
         let Systems { name, triangle, side, columns } = *self;
-        let solutions = out.chunks_exact_mut((side * columns).max(1) * size_of::<f64>());
-        for (index, out) in solutions.enumerate() {
-            let mut x = load(inputs[1], index, [side, columns], |x| x)?;
-            elimination::solve(name, load(inputs[0], index, [side; 2], |x| x)?, &mut x, triangle)?;
-            store(cast_slice_mut(out), x.by_rows());
-        }
-        Ok(())
+        for_each_matrix(
+            out,
+            [side * columns, side * side / columns.clamp(1, side.max(1))],
+            |index, out| {
+                let mut x = load(inputs[1], index, [side, columns], |x| x)?;
+                elimination::solve(
+                    name,
+                    load(inputs[0], index, [side; 2], |x| x)?,
+                    &mut x,
+                    triangle,
+                )?;
+                store(cast_slice_mut(out), &[x], |x| x);
+                Ok(())
+            },
+        )
     }
 }

@@ -8,8 +8,11 @@ use num_complex::Complex32;
 use realfft::RealFftPlanner;
 use rustfft::{FftDirection, FftPlanner};
 use std::sync::Arc;
+use weir_cpu::{share_chunks, try_share_chunks};
 use weir_ir::{Shape, invalid};
 use weir_runtime::HostOp;
+
+const BATCH_ELEMENTS: usize = 1 << 14;
 
 /// Half spectra are those of real signals: the `length / 2 + 1` frequencies that are not negative.
 #[derive(Clone, Copy, PartialEq)]
@@ -81,38 +84,48 @@ impl HostOp for Fourier {
     fn run(&self, inputs: &[&[u8]], out: &mut [u8]) -> Result<()> {
         let (length, half) = (self.length, self.half());
         let failed = |error| invalid!("[fft] {error}");
+        // A thread takes this many signals at a time, and makes its scratch memory once for them.
+        let count = BATCH_ELEMENTS.div_ceil(length);
+        let cycles = inputs[0].len();
         match self.direction {
             Direction::Forward | Direction::Inverse => {
                 let forward = self.direction == Direction::Forward;
                 let direction = if forward { FftDirection::Forward } else { FftDirection::Inverse };
-                out.copy_from_slice(inputs[0]);
-                FftPlanner::<f32>::new().plan_fft(length, direction).process(cast_slice_mut(out));
+                let plan = FftPlanner::<f32>::new().plan_fft(length, direction);
+                let (all, batch) = (cast_slice::<_, Complex32>(inputs[0]), count * length);
+                share_chunks(cast_slice_mut(out), batch, cycles, |index, out| {
+                    out.copy_from_slice(&all[index * batch..][..out.len()]);
+                    plan.process(out);
+                });
+                Ok(())
             }
             Direction::ToHalf => {
                 let plan = RealFftPlanner::<f32>::new().plan_fft_forward(length);
-                let (mut row, mut scratch) = (plan.make_input_vec(), plan.make_scratch_vec());
-                let spectra = cast_slice_mut(out).chunks_exact_mut(half);
-                for (signal, spectrum) in cast_slice(inputs[0]).chunks_exact(length).zip(spectra) {
-                    row.copy_from_slice(signal);
-                    plan.process_with_scratch(&mut row, spectrum, &mut scratch).map_err(failed)?;
-                }
+                try_share_chunks(cast_slice_mut(out), count * half, cycles, |index, out| {
+                    let (mut row, mut scratch) = (plan.make_input_vec(), plan.make_scratch_vec());
+                    let signals = cast_slice(inputs[0]).chunks_exact(length).skip(index * count);
+                    signals.zip(out.chunks_exact_mut(half)).try_for_each(|(signal, spectrum)| {
+                        row.copy_from_slice(signal);
+                        plan.process_with_scratch(&mut row, spectrum, &mut scratch).map_err(failed)
+                    })
+                })
             }
             Direction::FromHalf => {
                 let plan = RealFftPlanner::<f32>::new().plan_fft_inverse(length);
-                let (mut row, mut scratch) = (plan.make_input_vec(), plan.make_scratch_vec());
-                let spectra = cast_slice::<_, Complex32>(inputs[0]).chunks_exact(half);
-                for (spectrum, signal) in spectra.zip(cast_slice_mut(out).chunks_exact_mut(length))
-                {
-                    row.copy_from_slice(spectrum);
-                    // A real signal cannot have these parts.
-                    row[0].im = 0.0;
-                    if length.is_multiple_of(2) {
-                        row[half - 1].im = 0.0;
-                    }
-                    plan.process_with_scratch(&mut row, signal, &mut scratch).map_err(failed)?;
-                }
+                try_share_chunks(cast_slice_mut(out), count * length, cycles, |index, out| {
+                    let (mut row, mut scratch) = (plan.make_input_vec(), plan.make_scratch_vec());
+                    let spectra = cast_slice(inputs[0]).chunks_exact(half).skip(index * count);
+                    spectra.zip(out.chunks_exact_mut(length)).try_for_each(|(spectrum, signal)| {
+                        row.copy_from_slice(spectrum);
+                        // A real signal cannot have these parts.
+                        row[0].im = 0.0;
+                        if length.is_multiple_of(2) {
+                            row[half - 1].im = 0.0;
+                        }
+                        plan.process_with_scratch(&mut row, signal, &mut scratch).map_err(failed)
+                    })
+                })
             }
         }
-        Ok(())
     }
 }

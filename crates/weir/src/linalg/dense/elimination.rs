@@ -1,69 +1,76 @@
 //! Gaussian elimination: LU, Cholesky and substitution.
 
+use super::product::{Columns, Packed, WIDTH};
 use super::{Matrix, PANEL, add_multiple};
 use crate::linalg::Triangle;
 use crate::{Error, Result};
+use std::array;
+use std::ops::Range;
+use weir_cpu::vectorized;
 
-/// Has `finish` complete each column `k` in turn, and `update` take it out of each later one `j`.
-fn eliminate(
-    a: &mut Matrix<f64>,
-    mut finish: impl FnMut(&mut Matrix<f64>, usize) -> Result<()>,
-    update: impl Fn(usize, &[f64], usize, &mut [f64]),
-) -> Result<()> {
-    for start in (0..a.columns).step_by(PANEL) {
-        let end = a.columns.min(start + PANEL);
-        for k in 0..end.min(a.rows) {
-            if k >= start {
-                finish(a, k)?;
-            }
-            for j in start.max(k + 1)..end {
-                let [source, target] = a.pair_mut(k, j);
-                update(k, source, j, target);
-            }
-        }
-    }
-    Ok(())
+fn panels(length: usize) -> impl DoubleEndedIterator<Item = Range<usize>> {
+    (0..length).step_by(PANEL).map(move |start| start..length.min(start + PANEL))
 }
 
 /// Leaves both factors in `a`, and gives the row that each row in turn was swapped with.
-pub fn lu(a: &mut Matrix<f64>) -> Result<Vec<usize>> {
+pub fn lu(a: &mut Matrix<f64>) -> Vec<usize> {
     let mut swaps = Vec::new();
-    let finish = |a: &mut Matrix<f64>, k| {
-        let larger = |best, i| if a[(i, k)].abs() > a[(best, k)].abs() { i } else { best };
-        swaps.push((k..a.rows).fold(k, larger));
-        a.swap_rows(k, swaps[k]);
-        let pivot = a[(k, k)];
-        if pivot != 0.0 {
-            a.column_mut(k)[k + 1..].iter_mut().for_each(|x| *x /= pivot);
+    for panel in panels(a.rows.min(a.columns)) {
+        for k in panel.clone() {
+            let larger = |best: (usize, f64), (i, x): (usize, &f64)| {
+                if x.abs() > best.1 { (i, x.abs()) } else { best }
+            };
+            swaps.push((k..).zip(&a.column(k)[k..]).fold((k, a[(k, k)].abs()), larger).0);
+            a.swap_rows(panel.clone(), k, &swaps[k..]);
+            let pivot = a[(k, k)];
+            if pivot != 0.0 {
+                a.column_mut(k)[k + 1..].iter_mut().for_each(|x| *x /= pivot);
+            }
+            for j in k + 1..panel.end {
+                let [source, target] = a.pair_mut(k, j);
+                let factor = -target[k];
+                add_multiple(&mut target[k + 1..], &source[k + 1..], factor);
+            }
         }
-        Ok(())
-    };
-    eliminate(a, finish, |k, source, _, target| {
-        let factor = -target[k];
-        add_multiple(&mut target[k + 1..], &source[k + 1..], factor);
-    })?;
-    Ok(swaps)
+        for others in [0..panel.start, panel.end..a.columns] {
+            a.swap_rows(others, panel.start, &swaps[panel.clone()]);
+        }
+        if panel.end < a.columns {
+            let step = Substitution::new(a, panel.clone(), Triangle::Lower, true);
+            a.update(panel.end, PANEL, |mut columns| step.apply(&mut columns));
+        }
+    }
+    swaps
 }
 
 /// Turns `a` into its lower factor. NaNs spread, and are no error.
 pub fn cholesky(a: &mut Matrix<f64>) -> Result<()> {
-    let finish = |a: &mut Matrix<f64>, k| {
-        let (above, below) = a.column_mut(k).split_at_mut(k);
-        if below[0] <= 0.0 {
-            return Err(Error::Numerical(format!(
-                "[cholesky] The matrix is not positive definite: row {k} has the pivot {}.",
-                below[0]
-            )));
+    for panel in panels(a.rows) {
+        for k in panel.clone() {
+            let (above, below) = a.column_mut(k).split_at_mut(k);
+            if below[0] <= 0.0 {
+                return Err(Error::Numerical(format!(
+                    "[cholesky] The matrix is not positive definite: row {k} has the pivot {}.",
+                    below[0]
+                )));
+            }
+            let root = below[0].sqrt();
+            above.fill(0.0);
+            below.iter_mut().for_each(|x| *x /= root);
+            below[0] = root;
+            for j in k + 1..panel.end {
+                let [source, target] = a.pair_mut(k, j);
+                add_multiple(&mut target[j..], &source[j..], -source[j]);
+            }
         }
-        let root = below[0].sqrt();
-        above.fill(0.0);
-        below.iter_mut().for_each(|x| *x /= root);
-        below[0] = root;
-        Ok(())
-    };
-    eliminate(a, finish, |_, source, j, target| {
-        add_multiple(&mut target[j..], &source[j..], -source[j]);
-    })
+        let rest = panel.end..a.rows;
+        let left = Packed::part(a, rest.clone(), panel);
+        a.update(rest.start, PANEL / 2, |mut columns| {
+            let mirrored = left.transposed_rows(columns.first - rest.start);
+            columns.subtract(rest.clone(), columns.first, &left, &mirrored);
+        });
+    }
+    Ok(())
 }
 
 /// Turns `b` into the `x` of `a @ x = b`, for the whole of `a` or for a triangle of it.
@@ -74,40 +81,82 @@ pub fn solve(
     triangle: Option<Triangle>,
 ) -> Result<()> {
     if triangle.is_none() {
-        lu(&mut a)?.into_iter().enumerate().for_each(|(row, other)| b.swap_rows(row, other));
-        substitute(&a, b, Triangle::Lower, |_| 1.0);
+        b.swap_rows(0..b.columns, 0, &lu(&mut a));
+        substitute(&a, b, Triangle::Lower, true);
     }
     if let Some(row) = (0..a.rows).find(|&k| a[(k, k)] == 0.0) {
         return Err(Error::Numerical(format!(
             "[{name}] The matrix is singular: pivot {row} is 0."
         )));
     }
-    substitute(&a, b, triangle.unwrap_or(Triangle::Upper), |k| a[(k, k)]);
+    substitute(&a, b, triangle.unwrap_or(Triangle::Upper), false);
     Ok(())
 }
 
-fn substitute(
-    a: &Matrix<f64>,
-    b: &mut Matrix<f64>,
+/// With `unit`, the diagonal counts as ones.
+fn substitute(a: &Matrix<f64>, b: &mut Matrix<f64>, triangle: Triangle, unit: bool) {
+    let take = |panel: Range<usize>| {
+        let step = Substitution::new(a, panel.clone(), triangle, unit);
+        b.update(0, panel.len(), |mut columns| step.apply(&mut columns));
+    };
+    match triangle {
+        Triangle::Lower => panels(a.rows).for_each(take),
+        Triangle::Upper => panels(a.rows).rev().for_each(take),
+    }
+}
+
+/// Solves for one panel's unknowns, and takes them out of the rows that are still to come.
+struct Substitution {
+    panel: Range<usize>,
     triangle: Triangle,
-    diagonal: impl Fn(usize) -> f64,
-) {
-    let side = a.rows;
-    for start in (0..b.columns).step_by(PANEL) {
-        for step in 0..side {
-            let (k, rest) = match triangle {
-                Triangle::Lower => (step, step + 1..side),
-                Triangle::Upper => (side - 1 - step, 0..side - 1 - step),
-            };
-            for j in start..b.columns.min(start + PANEL) {
-                let x = b.column_mut(j);
-                // An inverse starts from the identity, whose zeros need no work.
-                if x[k] != 0.0 || diagonal(k).is_nan() {
-                    x[k] /= diagonal(k);
-                    let factor = -x[k];
-                    add_multiple(&mut x[rest.clone()], &a.column(k)[rest.clone()], factor);
-                }
-            }
+    /// The panel's own rows, column by column.
+    square: Vec<f64>,
+    rest: Range<usize>,
+    left: Packed<f64>,
+    /// Whether zeros stay zeros, and so need no work. An inverse starts from many of them.
+    keeps_zeros: bool,
+}
+
+impl Substitution {
+    fn new(a: &Matrix<f64>, panel: Range<usize>, triangle: Triangle, unit: bool) -> Self {
+        let rest = if triangle == Triangle::Lower { panel.end..a.rows } else { 0..panel.start };
+        let mut square = Vec::with_capacity(panel.len() * panel.len());
+        panel.clone().for_each(|k| square.extend_from_slice(&a.column(k)[panel.clone()]));
+        if unit {
+            square.iter_mut().step_by(panel.len() + 1).for_each(|x| *x = 1.0);
         }
+        let read = if triangle == Triangle::Lower { panel.start..a.rows } else { 0..panel.end };
+        let has_nan = |k| a.column(k)[read.clone()].iter().fold(false, |any, x| any | x.is_nan());
+        let keeps_zeros = !panel.clone().any(has_nan);
+        let left = Packed::part(a, rest.clone(), panel.clone());
+        Substitution { panel, triangle, square, rest, left, keeps_zeros }
+    }
+
+    fn apply(&self, columns: &mut Columns<f64>) {
+        let mut x = columns.read(self.panel.clone());
+        if self.keeps_zeros && x.iter().all(|row| *row == [0.0; WIDTH]) {
+            return;
+        }
+        let side = x.len();
+        vectorized(
+            #[inline(always)]
+            || {
+                for step in 0..side {
+                    let (k, later) = match self.triangle {
+                        Triangle::Lower => (step, step + 1..side),
+                        Triangle::Upper => (side - 1 - step, 0..side - 1 - step),
+                    };
+                    let column = &self.square[k * side..][..side];
+                    // Adding 0 turns -0 into 0.
+                    let known = x[k].map(|x| x / column[k] + 0.0);
+                    x[k] = known;
+                    for (row, factor) in x[later.clone()].iter_mut().zip(&column[later]) {
+                        *row = array::from_fn(|j| row[j] - known[j] * factor);
+                    }
+                }
+            },
+        );
+        columns.write(self.panel.start, &x);
+        columns.subtract(self.rest.clone(), 0, &self.left, &x);
     }
 }

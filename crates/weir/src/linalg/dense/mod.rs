@@ -1,22 +1,32 @@
-//! Algorithms on one matrix in the host's memory, in double precision and on one thread.
+//! Algorithms on one matrix in the host's memory, in double precision. Threads share out
+//! whole columns or rows, so their number does not change a result.
 
 pub(super) mod elimination;
+mod francis;
+mod product;
 pub(super) mod reflection;
+mod rotation;
 pub(super) mod schur;
 pub(super) mod spectrum;
 
 use crate::{Error, Result};
 use num_complex::{Complex64, ComplexFloat};
-use std::ops::{Div, Index, IndexMut, Mul};
+use std::ops::{Div, Index, IndexMut, Mul, Range};
+use weir_cpu::vectorized;
 
-/// Columns that are updated together, so that each finished one is fetched once for all of them.
-const PANEL: usize = 16;
+/// Columns that are finished together, and then taken out of the later ones in one product.
+const PANEL: usize = 32;
 
 /// Iterations take two or three steps for each value. One that takes this many has stalled.
 const MAX_STEPS_PER_VALUE: usize = 100;
 
 pub(super) trait Number:
-    ComplexFloat<Real = f64> + From<f64> + Mul<f64, Output = Self> + Div<f64, Output = Self>
+    ComplexFloat<Real = f64>
+    + From<f64>
+    + Mul<f64, Output = Self>
+    + Div<f64, Output = Self>
+    + Send
+    + Sync
 {
 }
 
@@ -42,17 +52,34 @@ impl<T: Number> Matrix<T> {
         Ok(Matrix { rows, columns, elements })
     }
 
+    /// From elements in row-major order.
+    pub fn from_rows<S: Copy>(
+        [rows, columns]: [usize; 2],
+        elements: &[S],
+        convert: impl Fn(S) -> T,
+    ) -> Result<Self> {
+        let mut matrix = Matrix::new(rows, columns, |_, _| T::zero())?;
+        transpose(&mut matrix.elements, elements, [rows, columns], convert);
+        Ok(matrix)
+    }
+
+    pub fn from_column(elements: Vec<T>) -> Self {
+        Matrix { rows: elements.len(), columns: 1, elements }
+    }
+
+    /// Writes the elements in row-major order, and gives the rest of `out`.
+    pub fn write_rows<'a, S>(&self, out: &'a mut [S], convert: impl Fn(T) -> S) -> &'a mut [S] {
+        let (own, rest) = out.split_at_mut(self.elements.len().min(out.len()));
+        transpose(own, &self.elements, [self.columns, self.rows], convert);
+        rest
+    }
+
     pub fn adjoint(&self) -> Result<Self> {
-        Matrix::new(self.columns, self.rows, |i, j| self[(j, i)].conj())
+        Matrix::from_rows([self.columns, self.rows], &self.elements, T::conj)
     }
 
     pub fn is_finite(&self) -> bool {
         self.elements.iter().all(|x| x.is_finite())
-    }
-
-    /// The elements in row-major order.
-    pub fn by_rows(&self) -> impl Iterator<Item = T> {
-        (0..self.rows).flat_map(move |i| (0..self.columns).map(move |j| self[(i, j)]))
     }
 
     fn column(&self, j: usize) -> &[T] {
@@ -71,8 +98,12 @@ impl<T: Number> Matrix<T> {
         if first < second { [low, high] } else { [high, low] }
     }
 
-    pub fn swap_rows(&mut self, first: usize, second: usize) {
-        (0..self.columns).for_each(|j| self.column_mut(j).swap(first, second));
+    /// Swaps each row in turn, from `top` on, with another.
+    fn swap_rows(&mut self, columns: Range<usize>, top: usize, others: &[usize]) {
+        for j in columns {
+            let column = self.column_mut(j);
+            (top..).zip(others).for_each(|(row, &other)| column.swap(row, other));
+        }
     }
 }
 
@@ -90,20 +121,51 @@ impl<T> IndexMut<(usize, usize)> for Matrix<T> {
     }
 }
 
+/// Turns row-major elements of this shape into column-major ones, a few rows at a time.
+fn transpose<S: Copy, T>(to: &mut [T], from: &[S], shape: [usize; 2], convert: impl Fn(S) -> T) {
+    const ABREAST: usize = 8;
+    let [rows, columns] = shape;
+    for top in (0..rows).step_by(ABREAST) {
+        for (j, column) in to.chunks_exact_mut(rows).enumerate() {
+            for i in top..rows.min(top + ABREAST) {
+                column[i] = convert(from[i * columns + j]);
+            }
+        }
+    }
+}
+
 /// `target += source * factor`.
 fn add_multiple<T: Number>(target: &mut [T], source: &[T], factor: T) {
-    target.iter_mut().zip(source).for_each(|(y, &x)| *y = *y + x * factor);
+    vectorized(
+        #[inline(always)]
+        move || target.iter_mut().zip(source).for_each(|(y, &x)| *y = *y + x * factor),
+    );
 }
 
 /// The sum of `conj(a) * b`, in lanes that the compiler turns into vectors.
 fn dot<T: Number>(a: &[T], b: &[T]) -> T {
-    let ((a_blocks, a_rest), (b_blocks, b_rest)) = (a.as_chunks::<8>(), b.as_chunks::<8>());
-    let mut lanes = [T::zero(); 8];
-    for (a, b) in a_blocks.iter().zip(b_blocks) {
-        lanes = std::array::from_fn(|lane| lanes[lane] + a[lane].conj() * b[lane]);
+    #[inline(always)]
+    fn add_products<T: Number>(lanes: &mut [T; 4], a: &[T; 4], b: &[T; 4]) {
+        *lanes = std::array::from_fn(|lane| lanes[lane] + a[lane].conj() * b[lane]);
     }
-    let rest = a_rest.iter().zip(b_rest).map(|(a, &b)| a.conj() * b);
-    lanes.into_iter().chain(rest).fold(T::zero(), |sum, term| sum + term)
+
+    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<4>(), b[..a.len()].as_chunks::<4>());
+    let ((a_blocks, a), (b_blocks, b)) = (a.as_chunks::<4>(), b.as_chunks::<4>());
+    let mut sums = [[T::zero(); 4]; 4];
+    vectorized(
+        #[inline(always)]
+        || {
+            let mut own = sums;
+            for (a, b) in a_blocks.iter().zip(b_blocks) {
+                (0..4).for_each(|k| add_products(&mut own[k], &a[k], &b[k]));
+            }
+            a.iter().zip(b).for_each(|(a, b)| add_products(&mut own[0], a, b));
+            sums = own;
+        },
+    );
+    let total = |[a, b, c, d]: [T; 4]| (a + c) + (b + d);
+    let rest = a_rest.iter().zip(b_rest).fold(T::zero(), |sum, (a, &b)| sum + a.conj() * b);
+    total(std::array::from_fn(|lane| total(sums.map(|lanes| lanes[lane])))) + rest
 }
 
 /// Scales by a power of two, so that squares stay in range. Gives the factor that undoes it.

@@ -1,5 +1,6 @@
 //! Householder reflections, and the forms that they bring a matrix to. Signs follow LAPACK's.
 
+use super::product::{Columns, Packed, WIDTH};
 use super::{Matrix, Number, PANEL, add_multiple, dot, normalize};
 use crate::Result;
 use std::ops::Range;
@@ -36,16 +37,37 @@ impl<T: Number> Reflector<T> {
         reflector
     }
 
+    fn reflect(&self, part: &mut [T], weight: T) {
+        add_multiple(part, &self.v, -weight * dot(&self.v, part));
+    }
+
     fn reflect_columns(&self, a: &mut Matrix<T>, columns: Range<usize>, weight: T) {
-        for j in columns {
-            let part = &mut a.column_mut(j)[self.start..];
-            add_multiple(part, &self.v, -weight * dot(&self.v, part));
-        }
+        columns.for_each(|j| self.reflect(&mut a.column_mut(j)[self.start..], weight));
     }
 
     /// Multiplies some columns by the adjoint, from the left.
     fn undo(&self, a: &mut Matrix<T>, columns: Range<usize>) {
         self.reflect_columns(a, columns, self.weight.conj());
+    }
+
+    /// Multiplies the Hermitian block that it acts on from both sides, in its lower triangle alone.
+    fn reflect_hermitian(&self, a: &mut Matrix<T>) {
+        let Reflector { start, ref v, weight } = *self;
+        let mut image = vec![T::zero(); v.len()];
+        for k in 0..v.len() {
+            let column = &a.column(start + k)[start + k..];
+            image[k] = image[k] + dot(column, &v[k..]);
+            add_multiple(&mut image[k + 1..], &column[1..], v[k]);
+        }
+        image.iter_mut().for_each(|x| *x = *x * weight);
+        let overlap = weight.conj() * dot(v, &image);
+        add_multiple(&mut image, v, overlap * -0.5);
+        for k in 0..v.len() {
+            let column = &mut a.column_mut(start + k)[start + k..];
+            add_multiple(column, &v[k..], -image[k].conj());
+            add_multiple(column, &image[k..], -v[k].conj());
+            column[0] = column[0].re().into();
+        }
     }
 
     /// Multiplies the rows from `first` on, from the right.
@@ -60,13 +82,39 @@ impl<T: Number> Reflector<T> {
     }
 }
 
+/// Multiplies the columns from `first` on by some reflectors in turn, each with the weight given.
+/// Together these are `I - u @ v^H`, so that it takes two products.
+fn reflect_together<T: Number>(a: &mut Matrix<T>, first: usize, all: &[(&Reflector<T>, T)]) {
+    let top = all.iter().map(|(each, _)| each.start).min();
+    let Some(rows) = top.map(|top| top..a.rows).filter(|_| first < a.columns) else { return };
+    let (mut u, mut v) = (Vec::<Vec<T>>::new(), Vec::new());
+    for &(each, weight) in all {
+        let zeros = each.start - rows.start;
+        u.iter_mut().for_each(|earlier| each.reflect(&mut earlier[zeros..], weight));
+        let whole = [&vec![T::zero(); zeros], &each.v[..]].concat();
+        u.push(whole.iter().map(|&x| x * weight).collect());
+        v.push(whole);
+    }
+    let count = all.len();
+    let u = Packed::new(rows.len(), count, |i, k| u[k][i]);
+    let negated_adjoint = Packed::new(count, rows.len(), |k, i| -v[k][i].conj());
+    a.update(first, 2 * count, |mut columns| {
+        let elements = &mut [T::zero(); PANEL * WIDTH][..count * WIDTH];
+        let mut shares = Columns { first: 0, rows: count, elements };
+        shares.subtract(0..count, 0, &negated_adjoint, &columns.read(rows.clone()));
+        columns.subtract(rows.clone(), 0, &u, &shares.read(0..count));
+    });
+}
+
 /// The first columns of the reflectors' product. With no rows, it is a stand-in that costs nothing.
 pub fn product<T: Number>(all: &[Reflector<T>], rows: usize, columns: usize) -> Result<Matrix<T>> {
     let mut q = Matrix::new(rows, columns, |i, j| if i == j { T::one() } else { T::zero() })?;
-    for start in (0..columns.min(rows)).step_by(PANEL) {
-        for each in all.iter().rev() {
-            let changed = start.max(each.start)..columns.min(start + PANEL);
-            each.reflect_columns(&mut q, changed, each.weight);
+    for panel in all.chunks(PANEL).rev().filter(|_| rows > 0) {
+        let end = columns.min(panel[0].start + PANEL);
+        let weighted: Vec<_> = panel.iter().rev().map(|each| (each, each.weight)).collect();
+        reflect_together(&mut q, end, &weighted);
+        for (each, weight) in weighted {
+            each.reflect_columns(&mut q, each.start..end, weight);
         }
     }
     Ok(q)
@@ -75,26 +123,30 @@ pub fn product<T: Number>(all: &[Reflector<T>], rows: usize, columns: usize) -> 
 /// `[q, r]`, both as small as can be.
 pub fn qr<T: Number>(mut a: Matrix<T>) -> Result<[Matrix<T>; 2]> {
     let (rank, mut reflectors) = (a.rows.min(a.columns), Vec::new());
-    for start in (0..a.columns).step_by(PANEL) {
+    for start in (0..rank).step_by(PANEL) {
         let end = a.columns.min(start + PANEL);
-        for k in 0..end.min(rank) {
-            if k >= start {
-                reflectors.push(Reflector::clearing(&mut a, k, k));
-            }
-            reflectors[k].undo(&mut a, start.max(k + 1)..end);
+        for k in start..end.min(rank) {
+            reflectors.push(Reflector::clearing(&mut a, k, k));
+            reflectors[k].undo(&mut a, k + 1..end);
         }
+        let adjoints = reflectors[start..].iter().map(|each| (each, each.weight.conj()));
+        reflect_together(&mut a, end, &adjoints.collect::<Vec<_>>());
     }
     Ok([product(&reflectors, a.rows, rank)?, Matrix::new(rank, a.columns, |i, j| a[(i, j)])?])
 }
 
 /// Turns `a` into `q^H @ a @ q`, which is real just below the diagonal and zero further down.
-/// For a Hermitian `a`, what lies above the diagonal is left unfinished.
+/// For a Hermitian `a`, what lies above the diagonal is neither read nor written.
 pub fn hessenberg<T: Number>(a: &mut Matrix<T>, is_hermitian: bool) -> Vec<Reflector<T>> {
     let side = a.rows;
     let clear = |k| {
         let reflector = Reflector::clearing(a, k, k - 1);
-        reflector.undo(a, k..side);
-        reflector.reflect_rows(a, if is_hermitian { k } else { 0 });
+        if is_hermitian {
+            reflector.reflect_hermitian(a);
+        } else {
+            reflector.undo(a, k..side);
+            reflector.reflect_rows(a, 0);
+        }
         reflector
     };
     (1..side).map(clear).collect()

@@ -1,12 +1,21 @@
 //! Eigenvalues of any square matrix, by way of its complex Schur form.
 
 use super::reflection::{hessenberg, product};
-use super::{MAX_STEPS_PER_VALUE, Matrix, add_multiple, dot, last_block, normalize, stalled};
+use super::{
+    MAX_STEPS_PER_VALUE, Matrix, Number, add_multiple, dot, francis, last_block, normalize, stalled,
+};
 use crate::Result;
 use num_complex::Complex64 as Complex;
+use weir_cpu::share_chunks;
 
 /// After this many steps on one value, an odd shift breaks the cycle that they may be in.
-const PATIENCE: usize = 10;
+pub(super) const PATIENCE: usize = 10;
+
+/// Whether the element that joins rows `k` and `k + 1` of a normalized Hessenberg matrix is noise.
+pub(super) fn is_negligible<T: Number>(h: &Matrix<T>, k: usize) -> bool {
+    let neighbours = h[(k, k)].l1_norm() + h[(k + 1, k + 1)].l1_norm();
+    h[(k + 1, k)].l1_norm() <= f64::EPSILON * neighbours.max(f64::EPSILON)
+}
 
 /// The eigenvalue of the 2 x 2 block that ends at row `last` that is nearer to its last element.
 fn wilkinson_shift(h: &Matrix<Complex>, last: usize) -> Complex {
@@ -53,11 +62,7 @@ fn step(
 fn triangulate(name: &str, h: &mut Matrix<Complex>, q: &mut Matrix<Complex>) -> Result<()> {
     let (mut end, mut steps) = (h.rows.saturating_sub(1), 0);
     while steps < MAX_STEPS_PER_VALUE * h.rows.max(1) {
-        let is_negligible = |k: usize| {
-            let neighbours = h[(k, k)].l1_norm() + h[(k + 1, k + 1)].l1_norm();
-            h[(k + 1, k)].l1_norm() <= f64::EPSILON * neighbours.max(f64::EPSILON)
-        };
-        let Some((first, last)) = last_block(end, is_negligible) else { return Ok(()) };
+        let Some((first, last)) = last_block(end, |k| is_negligible(h, k)) else { return Ok(()) };
         if first > 0 {
             h[(first, first - 1)] = Complex::ZERO;
         }
@@ -101,15 +106,22 @@ fn without_noise(z: Complex) -> Complex {
 }
 
 /// The eigenvalues, and the eigenvectors, which have no rows unless they are wanted.
-pub fn eig(
-    name: &str,
-    mut a: Matrix<Complex>,
-    vectors: bool,
-) -> Result<(Vec<Complex>, Matrix<Complex>)> {
+pub fn eig(name: &str, mut a: Matrix<Complex>, vectors: bool) -> Result<[Matrix<Complex>; 2]> {
     let (side, scale) = (a.rows, normalize(&mut a.elements));
-    let mut q = product(&hessenberg(&mut a, false), if vectors { side } else { 0 }, side)?;
+    let rows = if vectors { side } else { 0 };
+    let mut q = if a.elements.iter().all(|z| z.im == 0.0) {
+        // Real steps do nearly all of the work, at a quarter of the cost.
+        let mut h = Matrix::new(side, side, |i, j| a[(i, j)].re)?;
+        let mut q = product(&hessenberg(&mut h, false), rows, side)?;
+        francis::split(&mut h, &mut q);
+        a.elements.iter_mut().zip(h.elements).for_each(|(z, x)| z.re = x);
+        Matrix::new(rows, side, |i, j| q[(i, j)].into())?
+    } else {
+        product(&hessenberg(&mut a, false), rows, side)?
+    };
     triangulate(name, &mut a, &mut q)?;
-    let mut all = Matrix::new(q.rows, side, |_, _| Complex::ZERO)?;
-    (0..q.rows).for_each(|j| eigenvector(&a, &q, j, all.column_mut(j)));
-    Ok(((0..side).map(|k| without_noise(a[(k, k)]) * scale).collect(), all))
+    let mut all = Matrix::new(rows, side, |_, _| Complex::ZERO)?;
+    let cycles = rows.saturating_mul(side * side);
+    share_chunks(&mut all.elements, rows, cycles, |j, out| eigenvector(&a, &q, j, out));
+    Ok([Matrix::from_column((0..side).map(|k| without_noise(a[(k, k)]) * scale).collect()), all])
 }

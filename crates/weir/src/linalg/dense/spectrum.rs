@@ -2,33 +2,9 @@
 //! with implicit shifts.
 
 use super::reflection::{bidiagonal, hessenberg, product};
+use super::rotation::{Rotation, Turning};
 use super::{MAX_STEPS_PER_VALUE, Matrix, Number, last_block, normalize, stalled};
 use crate::Result;
-
-#[derive(Clone, Copy)]
-struct Rotation {
-    cos: f64,
-    sin: f64,
-}
-
-impl Rotation {
-    /// The rotation that turns `(x, y)` into `(length, 0)`, and that length.
-    fn new(x: f64, y: f64) -> (Rotation, f64) {
-        let length = x.hypot(y);
-        let (cos, sin) =
-            if length < f64::MIN_POSITIVE { (1.0, 0.0) } else { (x / length, y / length) };
-        (Rotation { cos, sin }, length)
-    }
-
-    fn of<T: Number>(self, x: T, y: T) -> (T, T) {
-        (x * self.cos + y * self.sin, y * self.cos - x * self.sin)
-    }
-
-    fn turn<T: Number>(self, a: &mut Matrix<T>, first: usize, second: usize) {
-        let [first, second] = a.pair_mut(first, second);
-        first.iter_mut().zip(second).for_each(|(x, y)| (*x, *y) = self.of(*x, *y));
-    }
-}
 
 /// The eigenvalue of `[[a, b], [b, c]]` that is nearer to `c`, where `b` is not 0.
 fn wilkinson_shift(a: f64, b: f64, c: f64) -> f64 {
@@ -61,7 +37,7 @@ impl Bands {
         Err(stalled(name))
     }
 
-    fn symmetric_step<T: Number>(&mut self, first: usize, last: usize, q: &mut Matrix<T>) {
+    fn symmetric_step<T: Number>(&mut self, first: usize, last: usize, q: &mut Turning<T>) {
         let Bands { main, off } = self;
         let shift = wilkinson_shift(main[last - 1], off[last - 1], main[last]);
         let (mut head, mut bulge) = (main[first] - shift, off[first]);
@@ -77,11 +53,16 @@ impl Bands {
             if k + 1 < last {
                 (bulge, off[k + 1]) = rotation.of(0.0, off[k + 1]);
             }
-            rotation.turn(q, k, k + 1);
+            q.turn(rotation, k, k + 1);
         }
     }
 
-    fn singular_step<T: Number>(&mut self, first: usize, last: usize, [u, v]: &mut [Matrix<T>; 2]) {
+    fn singular_step<T: Number>(
+        &mut self,
+        first: usize,
+        last: usize,
+        [u, v]: &mut [Turning<T>; 2],
+    ) {
         let Bands { main, off } = self;
         if let Some(row) = (first..last).rfind(|&k| main[k].abs() <= f64::EPSILON) {
             // A step would not get past this zero, so clear its row, which splits the block.
@@ -93,7 +74,7 @@ impl Bands {
                 if k < last {
                     (off[k], bulge) = rotation.of(off[k], 0.0);
                 }
-                rotation.turn(u, k, row);
+                u.turn(rotation, k, row);
             }
             return;
         }
@@ -107,7 +88,7 @@ impl Bands {
             }
             (head, off[k]) = right.of(main[k], off[k]);
             (bulge, main[k + 1]) = right.of(0.0, main[k + 1]);
-            right.turn(v, k, k + 1);
+            v.turn(right, k, k + 1);
             let left;
             (left, main[k]) = Rotation::new(head, bulge);
             (off[k], main[k + 1]) = left.of(off[k], main[k + 1]);
@@ -115,7 +96,7 @@ impl Bands {
             if k + 1 < last {
                 (bulge, off[k + 1]) = left.of(0.0, off[k + 1]);
             }
-            left.turn(u, k, k + 1);
+            u.turn(left, k, k + 1);
         }
     }
 
@@ -125,7 +106,7 @@ impl Bands {
         scale: f64,
         key: fn(f64) -> f64,
         all: &mut [Matrix<T>],
-    ) -> Vec<T> {
+    ) -> Matrix<T> {
         let values = &mut self.main;
         for k in 0..values.len() {
             let earlier =
@@ -137,17 +118,16 @@ impl Bands {
                 first.swap_with_slice(second);
             }
         }
-        values.iter().map(|value| (value * scale).into()).collect()
+        Matrix::from_column(values.iter().map(|value| (value * scale).into()).collect())
     }
 }
 
 /// The eigenvalues of the Hermitian matrix with this lower triangle, smallest first, and its
 /// eigenvectors, which have no rows unless they are wanted.
-pub fn eigh<T: Number>(name: &str, mut a: Matrix<T>, vectors: bool) -> Result<(Vec<T>, Matrix<T>)> {
+pub fn eigh<T: Number>(name: &str, mut a: Matrix<T>, vectors: bool) -> Result<[Matrix<T>; 2]> {
     let side = a.rows;
     for j in 0..side {
         a[(j, j)] = a[(j, j)].re().into();
-        (0..j).for_each(|i| a[(i, j)] = a[(j, i)].conj());
     }
     let scale = normalize(&mut a.elements);
     let mut q = product(&hessenberg(&mut a, true), if vectors { side } else { 0 }, side)?;
@@ -155,8 +135,11 @@ pub fn eigh<T: Number>(name: &str, mut a: Matrix<T>, vectors: bool) -> Result<(V
         main: (0..side).map(|k| a[(k, k)].re()).collect(),
         off: (1..side).map(|k| a[(k, k - 1)].re()).collect(),
     };
-    bands.diagonalize(name, |bands, first, last| bands.symmetric_step(first, last, &mut q))?;
-    Ok((bands.sorted(scale, |value| value, std::slice::from_mut(&mut q)), q))
+    let mut turning = Turning::new(&mut q);
+    bands.diagonalize(name, move |bands, first, last| {
+        bands.symmetric_step(first, last, &mut turning)
+    })?;
+    Ok([bands.sorted(scale, |value| value, std::slice::from_mut(&mut q)), q])
 }
 
 /// The singular values, largest first, and the `[u, v]` of `a = u @ diag(values) @ v^H`.
@@ -166,7 +149,7 @@ pub fn svd<T: Number>(
     name: &str,
     mut a: Matrix<T>,
     full: Option<bool>,
-) -> Result<(Vec<T>, [Matrix<T>; 2])> {
+) -> Result<(Matrix<T>, [Matrix<T>; 2])> {
     let (rows, rank) = (a.rows, a.columns);
     if rows < rank {
         return svd(name, a.adjoint()?, full).map(|(values, [v, u])| (values, [u, v]));
@@ -183,7 +166,10 @@ pub fn svd<T: Number>(
         main: (0..rank).map(|k| a[(k, k)].re()).collect(),
         off: (1..rank).map(|k| a[(k - 1, k)].re()).collect(),
     };
-    bands.diagonalize(name, |bands, first, last| bands.singular_step(first, last, &mut vectors))?;
+    let mut turning = vectors.each_mut().map(Turning::new);
+    bands.diagonalize(name, move |bands, first, last| {
+        bands.singular_step(first, last, &mut turning)
+    })?;
     for (k, value) in bands.main.iter_mut().enumerate().filter(|(_, x)| x.is_sign_negative()) {
         *value = -*value;
         vectors[1].column_mut(k).iter_mut().for_each(|x| *x = -*x);
