@@ -11,6 +11,7 @@ import weakref
 import pytest
 
 import weir.core as mx
+import weir.nn as nn
 from oracle import check_against_mlx, rows
 
 Pair = collections.namedtuple("Pair", "a b")
@@ -143,6 +144,22 @@ def test_a_failed_trace_leaves_the_state_as_it_was(device):
     assert (state[0]["w"].item(), mx.random.state[0].tolist()) == (1, key)
 
 
+def test_state_that_a_failed_trace_added_has_values(device):
+    state, mistakes = {"w": mx.array(1)}, [KeyError]
+
+    def step(x):
+        state["w"], state["new"] = state["w"] + x, 2 * x
+        if mistakes:
+            raise mistakes.pop()
+
+    compiled = mx.compile(step, state, state)
+    with pytest.raises(KeyError):
+        compiled(mx.array(3))
+    assert (state["w"].item(), state.pop("new").item()) == (1, 6)
+    compiled(mx.array(4))
+    assert (state["w"].item(), state["new"].item()) == (5, 8)
+
+
 def test_random_state_advances_only_if_declared(device):
     def draws(function):
         mx.random.seed(3)
@@ -245,6 +262,20 @@ def test_checkpoint_changes_no_derivative(device, transform):
         derivative = transform(function)(mx.arange(6.0).reshape(2, 3))
         found.append((derivative.tolist(), mx.random.uniform().item()))
     assert found[0] == found[1]
+
+
+@pytest.mark.parametrize("outer", [lambda f, **_: f, mx.compile], ids=["plain", "compiled"])
+def test_a_checkpointed_module_can_be_used_again(device, outer):
+    layer, x = nn.Linear(3, 3), mx.random.normal((2, 3))
+
+    def gradients(call):
+        def loss():
+            return call(mx.tanh(call(x))).sum() + mx.square(layer.weight).sum()
+
+        step = outer(nn.value_and_grad(layer, loss), inputs=layer, outputs=layer)
+        return mx.concatenate([part.flatten() for part in step()[1].values()])
+
+    assert mx.allclose(gradients(nn.utils.checkpoint(layer)), gradients(layer), atol=1e-6)
 
 
 def test_checkpoint_lowers_the_peak(device):

@@ -76,33 +76,42 @@ pub fn arrays_in(tree: &Bound<'_, PyAny>) -> Result<Vec<Array>> {
 
 /// Appends [`arrays_in`] a tree.
 pub fn push_arrays(tree: &Bound<'_, PyAny>, arrays: &mut Vec<Array>) -> Result<()> {
+    for_each_leaf(tree, &mut |leaf, array| {
+        match array {
+            Some(array) => arrays.push(array.get()),
+            None if leaf.is_exact_instance_of::<RandomState>() => arrays.push(random::state()?),
+            None => {}
+        }
+        Ok(())
+    })
+}
+
+/// Calls `take` with each leaf, and with the array that it is, if it is one.
+pub fn for_each_leaf(
+    tree: &Bound<'_, PyAny>,
+    take: &mut impl FnMut(&Bound<'_, PyAny>, Option<&PyArray>) -> Result<()>,
+) -> Result<()> {
     fn visit(
         tree: &Bound<'_, PyAny>,
-        arrays: &mut Vec<Array>,
+        take: &mut impl FnMut(&Bound<'_, PyAny>, Option<&PyArray>) -> Result<()>,
         limits: &mut Limits,
         depth: usize,
     ) -> Result<()> {
         match Node::of(tree) {
-            Node::Array(array) => arrays.push(array.get()),
+            Node::Array(array) => take(tree, Some(array)),
+            Node::Leaf => take(tree, None),
             Node::Dict(dict) => {
                 let depth = limits.enter(depth)?;
-                entries(dict)
-                    .iter()
-                    .try_for_each(|(_, value)| visit(value, arrays, limits, depth))?;
+                entries(dict).iter().try_for_each(|(_, value)| visit(value, take, limits, depth))
             }
             Node::List(_) | Node::Tuple(_) => {
                 let depth = limits.enter(depth)?;
                 let mut items = Items::of(tree).into_iter().flatten();
-                items.try_for_each(|item| visit(&item, arrays, limits, depth))?;
+                items.try_for_each(|item| visit(&item, take, limits, depth))
             }
-            Node::Leaf if tree.is_exact_instance_of::<RandomState>() => {
-                arrays.push(random::state()?)
-            }
-            Node::Leaf => {}
         }
-        Ok(())
     }
-    visit(tree, arrays, &mut Limits::default(), 0)
+    visit(tree, take, &mut Limits::default(), 0)
 }
 
 /// The class of a named tuple. Other subclasses of tuple may not take their items as arguments.

@@ -55,7 +55,7 @@ impl PyArray {
     }
 
     #[inline]
-    fn set(&self, array: Array) {
+    pub fn set(&self, array: Array) {
         // The old array is dropped once the lock is free.
         let _old = std::mem::replace(&mut *self.lock(), array);
     }

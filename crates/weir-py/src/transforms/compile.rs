@@ -190,6 +190,15 @@ impl Compilation {
     fn written_state(&self, py: Python<'_>) -> Result<Vec<Array>> {
         self.outputs.as_ref().map_or(Ok(Vec::new()), |state| tree::arrays_in(state.bind(py)))
     }
+
+    fn write_state(&self, py: Python<'_>, mut arrays: impl Iterator<Item = Array>) -> Result<()> {
+        let Some(state) = &self.outputs else { return Ok(()) };
+        Replacement::lasting().in_state(state.bind(py), &mut arrays)
+    }
+
+    fn retire_traces(&self) {
+        self.generation.fetch_add(1, Ordering::Relaxed);
+    }
 }
 
 impl Transform for Compilation {
@@ -214,26 +223,40 @@ impl Transform for Compilation {
             _ => self.written_state(py)?.len(),
         };
 
-        let mut was_traced = false;
-        let (outputs, outcome) = self.traces.call_with(&key.bytes, &inputs, |placeholders| {
+        let (mut was_traced, mut failure) = (false, None);
+        let called = self.traces.call_with(&key.bytes, &inputs, |placeholders| {
             was_traced = true;
             let mut replacement = Replacement::default();
             let traced = self.trace(call, placeholders, &mut replacement, key.classes);
             replacement.undo(Array::is_abstract)?;
-            traced
-        })?;
+            traced.or_else(|error| {
+                // What the function added to its state before it failed must still get a value.
+                let state = self.written_state(py)?;
+                if !state.iter().any(Array::is_abstract) {
+                    return Err(error);
+                }
+                failure = Some(error);
+                Ok((state, Arc::new(()) as Attachment))
+            })
+        });
+        if let Some(error) = failure {
+            self.retire_traces();
+            if let Ok((state, _)) = called {
+                self.write_state(py, state.into_iter())?;
+            }
+            return Err(error);
+        }
+        let (outputs, outcome) = called?;
         let outcome = outcome.downcast_ref::<Outcome>().expect("only outcomes are attached");
         if !was_traced && outcome.state_arrays != slots {
             // That trace made the state grow, which only the function's own Python can do again.
-            self.generation.fetch_add(1, Ordering::Relaxed);
+            self.retire_traces();
             return self.call(call);
         }
         drop(inputs);
         let mut outputs = outputs.into_iter();
         let result = outcome.result.build(py, &mut outputs)?;
-        if let Some(state) = &self.outputs {
-            Replacement::lasting().in_state(state.bind(py), &mut outputs)?;
-        }
+        self.write_state(py, outputs)?;
         Ok(result)
     }
 

@@ -1,6 +1,7 @@
 //! Functions with rules of the user's own, and checkpointed functions.
 
 use super::{Call, Transform, Transformed, vmap};
+use crate::array::PyArray;
 use crate::array::construct::Items;
 use crate::error::{Error, Result};
 use crate::tree::{self, Structure};
@@ -9,7 +10,7 @@ use pyo3::IntoPyObjectExt;
 use pyo3::gc::{PyTraverseError, PyVisit};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, mpsc};
 use weir::transforms::{self, CustomRules};
 use weir::{Array, ops};
 
@@ -35,13 +36,12 @@ impl Arguments {
         let kwargs = self.named.as_ref().map(|named| named.build(py, &mut arrays)).transpose()?;
         Ok((args, kwargs.map(Bound::cast_into).transpose()?))
     }
+}
 
-    /// Calls `fun` on these arrays, and takes its result apart.
-    fn call(&self, fun: &Bound<'_, PyAny>, arrays: &[Array]) -> Result<(Structure, Vec<Array>)> {
-        let (args, kwargs) = self.with(fun.py(), arrays)?;
-        let mut outputs = Vec::new();
-        Ok((Structure::of(&fun.call(args, kwargs.as_ref())?, &mut outputs)?, outputs))
-    }
+/// Calls `fun`, and takes its result apart.
+fn call_apart(fun: &Bound<'_, PyAny>, (args, kwargs): Rebuilt) -> Result<(Structure, Vec<Array>)> {
+    let mut outputs = Vec::new();
+    Ok((Structure::of(&fun.call(args, kwargs.as_ref())?, &mut outputs)?, outputs))
 }
 
 /// Runs Python from inside weir, and carries its exception back out.
@@ -52,6 +52,7 @@ fn attached<T>(work: impl FnOnce(Python<'_>) -> Result<T>) -> weir::Result<T> {
 /// A function like `fun` whose gradient keeps none of its intermediate arrays, but calls it again.
 ///
 /// Arrays that `fun` captures are constants to the gradient, so pass its parameters as arguments.
+/// So are new arrays that it stores and does not return.
 #[pyfunction]
 pub fn checkpoint(fun: Bound<'_, PyAny>) -> Result<Transformed> {
     Transformed::new(fun, Checkpoint)
@@ -62,15 +63,38 @@ struct Checkpoint;
 impl Transform for Checkpoint {
     fn call<'py>(&self, call: &Call<'_, 'py>) -> Result<Bound<'py, PyAny>> {
         let (arguments, inputs) = Arguments::of(call)?;
-        let result = Arc::new(OnceLock::new());
-        let (fun, first_result) = (call.fun.clone().unbind(), result.clone());
+        let (sender, first_call) = mpsc::channel();
+        let fun = call.fun.clone().unbind();
         let flat = move |inputs: &[Array]| {
-            let (structure, outputs) = attached(|py| arguments.call(fun.bind(py), inputs))?;
-            first_result.get_or_init(|| structure);
-            Ok(outputs)
+            attached(|py| {
+                let rebuilt = arguments.with(py, inputs)?;
+                let mut objects = Vec::new();
+                tree::for_each_leaf(
+                    &rebuilt.clone().into_bound_py_any(py)?,
+                    &mut |leaf, array| {
+                        if let Some(array) = array {
+                            objects
+                                .push((leaf.cast::<PyArray>()?.clone().unbind(), array.get().id()));
+                        }
+                        Ok(())
+                    },
+                )?;
+                let (result, outputs) = call_apart(fun.bind(py), rebuilt)?;
+                // Nobody listens when a derivative calls the function again.
+                let _ = sender.send((result, objects));
+                Ok(outputs)
+            })
         };
         let outputs = transforms::checkpoint(Arc::new(flat), &inputs)?;
-        result.get().expect("the function has run").build(call.fun.py(), &mut outputs.into_iter())
+        let (result, objects) = first_call.try_recv().expect("the function has run");
+        // The function got constants, and may have left them in a module. Whoever uses that module
+        // next needs the arrays that derivatives follow.
+        for ((object, constant), input) in objects.into_iter().zip(inputs) {
+            if object.get().get().id() == constant {
+                object.get().set(input);
+            }
+        }
+        result.build(call.fun.py(), &mut outputs.into_iter())
     }
 }
 
@@ -138,7 +162,7 @@ impl CustomFunction {
             kwargs: kwargs.filter(|kwargs| !kwargs.is_empty()),
         };
         let (arguments, inputs) = Arguments::of(&call)?;
-        let (result, outputs) = arguments.call(call.fun, &inputs)?;
+        let (result, outputs) = call_apart(call.fun, arguments.with(py, &inputs)?)?;
         let rules = {
             let RuleSet { vjp, jvp, vmap } = &*self.rules.lock();
             let [vjp, jvp, vmap] =
