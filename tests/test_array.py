@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import io
 import pickle
 import weakref
 
@@ -168,6 +169,20 @@ def test_pickle_and_copy(device, dtype):
         other[0] = 1
     assert a[0, 0].item() == 0
     assert pickle.loads(pickle.dumps(dtype)) is dtype
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_pickles_of_mlx_load(dtype):
+    mlx = pytest.importorskip("mlx.core", reason="MLX, the oracle, is not installed")
+    name = str(dtype).removeprefix("mlx.core.").replace("bool", "bool_")
+    theirs = mlx.array([[0.1, 2.5, 0.0]], mlx.float64).astype(getattr(mlx, name)).T
+
+    class Aliased(pickle.Unpickler):
+        def find_class(self, module, name):
+            return super().find_class(module.replace("mlx.", "weir."), name)
+
+    ours = Aliased(io.BytesIO(pickle.dumps(theirs))).load()
+    assert (ours.dtype, ours.tolist()) == (dtype, theirs.tolist())
 
 
 def test_subclasses_and_weak_references():

@@ -154,10 +154,19 @@ def test_an_import_waits_for_the_work_that_makes_it(device):
         assert mx.array(total[-1]).min().item() == round_ * 20 * 4096
 
 
+def test_a_torch_parameter_can_be_imported(device):
+    torch = pytest.importorskip("torch", reason="PyTorch is not installed")
+    weight = torch.nn.Linear(2, 3).weight
+    assert mx.array(weight).tolist() == mx.from_dlpack(weight).tolist() == weight.tolist()
+
+
 @pytest.mark.parametrize("name", ["int32", "float32", "bfloat16"])
 def test_jax_both_ways(device, name):
-    jnp = pytest.importorskip("jax.numpy", reason="JAX is not installed")
-    source = jnp.arange(6, dtype=name).reshape(2, 3)
+    jax = pytest.importorskip("jax", reason="JAX is not installed")
+    jnp = jax.numpy
+    # Only CUDA shares a GPU's memory.
+    place = None if mx.cuda.is_available() else jax.devices("cpu")[0]
+    source = jnp.arange(6, dtype=name, device=place).reshape(2, 3)
     for a in (mx.array(source), mx.from_dlpack(source), mx.array(np.asarray(source))):
         assert (a.dtype, a.tolist()) == (getattr(mx, name), source.tolist())
     with mx.stream(mx.cpu):

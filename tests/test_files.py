@@ -193,6 +193,19 @@ def test_a_save_that_fails_leaves_the_old_file(tmp_path):
     assert mx.load(path).tolist() == [0, 1, 2]
 
 
+def test_other_threads_run_during_a_save(tmp_path):
+    # The pipe fills up, so the save ends only if the reader gets its turn.
+    os.mkfifo(tmp_path / "pipe.npy")
+    script = """
+import io, threading, numpy as np, weir.core as mx
+saver = threading.Thread(target=mx.save, args=("pipe.npy", mx.arange(1 << 20)))
+saver.start()
+print(np.load(io.BytesIO(b"".join(open("pipe.npy", "rb"))))[-1])
+"""
+    output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, timeout=60)
+    assert int(output) == (1 << 20) - 1
+
+
 def test_a_save_keeps_links_and_permissions(tmp_path):
     target, link = tmp_path / "a.npy", tmp_path / "link.npy"
     target.touch(0o640)

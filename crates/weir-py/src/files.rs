@@ -102,7 +102,7 @@ fn load<'py>(
     let _scope = on(stream)?;
     let (format, contents) = if let Ok(path) = file.extract::<PathBuf>() {
         let format = choose_format(format, &path)?;
-        (format, files::load(path, format)?)
+        (format, py.detach(|| files::load(path, format))?)
     } else {
         let object = FileObject::new("load", file, "read")?;
         let name = object.name();
@@ -152,7 +152,7 @@ fn save_as(file: &Bound<'_, PyAny>, format: Format, contents: &Contents) -> Resu
     if !path.as_os_str().as_encoded_bytes().ends_with(suffix.as_bytes()) {
         path.as_mut_os_string().push(suffix);
     }
-    Ok(files::save(path, format, contents)?)
+    Ok(file.py().detach(|| files::save(path, format, contents))?)
 }
 
 fn array_of(value: &Bound<'_, PyAny>) -> Result<Array> {

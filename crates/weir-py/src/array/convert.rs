@@ -1,11 +1,12 @@
 //! Reading arrays as Python's numbers, lists and bytes.
 
 use super::PyArray;
+use super::construct::array_from;
 use crate::args::{DTypeArg, Error, Result};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyComplex, PyFloat, PyInt, PyTuple};
 use pyo3::{IntoPyObjectExt, ffi};
-use weir::{Array, DType, Scalar};
+use weir::{Array, DType, Scalar, ops};
 
 /// The value of one element's bytes.
 #[inline]
@@ -46,6 +47,15 @@ fn nested_lists<'py>(
         unsafe { ffi::PyList_SetItem(list.as_ptr(), position as isize, item.into_ptr()) };
     }
     Ok(list)
+}
+
+/// MLX pickles a NumPy array and the number of its dtype. bfloat16 is stored as its bits.
+fn from_mlx_pickle(state: &Bound<'_, PyTuple>) -> Result<Array> {
+    const FLOAT64: u8 = 11;
+    const BFLOAT16: u8 = 12;
+    let (elements, number): (Bound<'_, PyAny>, u8) = state.extract()?;
+    let array = array_from(&elements, (number == FLOAT64).then_some(DType::F64))?;
+    Ok(if number == BFLOAT16 { ops::view(&array, DType::BF16)? } else { array })
 }
 
 #[pymethods]
@@ -108,9 +118,14 @@ impl PyArray {
         Ok((self.__bytes__(py)?, self.shape(py)?, self.dtype()))
     }
 
-    fn __setstate__(&self, state: (Bound<'_, PyBytes>, Vec<usize>, DTypeArg)) -> Result<()> {
-        let (bytes, shape, dtype) = state;
-        self.set(Array::from_bytes(bytes.as_bytes(), &shape, dtype.0)?);
+    fn __setstate__(&self, state: &Bound<'_, PyTuple>) -> Result<()> {
+        self.set(if state.len() == 2 {
+            from_mlx_pickle(state)?
+        } else {
+            let (bytes, shape, dtype): (Bound<'_, PyBytes>, Vec<usize>, DTypeArg) =
+                state.extract()?;
+            Array::from_bytes(bytes.as_bytes(), &shape, dtype.0)?
+        });
         Ok(())
     }
 

@@ -100,6 +100,16 @@ pub fn from_dlpack(x: &Bound<'_, PyAny>, copy: Option<bool>) -> Result<PyArray> 
 /// A copy of the object's elements, in their own dtype.
 pub fn import(object: &Bound<'_, PyAny>) -> Result<Array> {
     let py = object.py();
+    // PyTorch lends no tensor that it tracks for gradients, such as a model's parameter.
+    let is_tracked = object.getattr_opt(intern!(py, "requires_grad"))?;
+    if is_tracked.map(|flag| flag.is_truthy()).transpose()? == Some(true) {
+        return import_untracked(&object.call_method0(intern!(py, "detach"))?);
+    }
+    import_untracked(object)
+}
+
+fn import_untracked(object: &Bound<'_, PyAny>) -> Result<Array> {
+    let py = object.py();
     let (place, _): (i32, i32) =
         object.call_method0(intern!(py, "__dlpack_device__"))?.extract()?;
     let stream = matches!(place, CUDA | CUDA_MANAGED).then_some([("stream", DEFAULT_STREAM)]);

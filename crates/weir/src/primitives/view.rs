@@ -153,10 +153,11 @@ impl Linear for SliceUpdate {
     }
 
     fn transpose(&self, _inputs: &[Array], cotangent: &Array, wanted: &[bool]) -> Cotangents {
-        each_wanted(wanted, |index| match index {
-            0 => self.0.clone().write(cotangent, &Array::scalar(0, cotangent.dtype())),
-            _ => self.0.clone().read(cotangent),
-        })
+        // The read comes first, so that the write can be the last use of the cotangent.
+        let update = wanted[1].then(|| self.0.clone().read(cotangent)).transpose()?;
+        let zero = Array::scalar(0, cotangent.dtype());
+        let target = wanted[0].then(|| self.0.clone().write(cotangent, &zero)).transpose()?;
+        Ok(vec![target, update])
     }
 
     fn batch(&self, inputs: &[Array], batched: &[bool]) -> Result<Array> {
