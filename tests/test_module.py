@@ -98,6 +98,13 @@ def test_weights_survive_a_file(device, tmp_path, suffix):
     assert values(loaded.load_weights(tmp_path / f"weights.{suffix}")) == values(saved)
 
 
+@pytest.mark.parametrize("keys", [("0", "2"), (0, 2)])
+def test_weights_load_into_a_dict_with_numbers_for_keys(keys):
+    saved, loaded = nn.Module(), nn.Module()
+    saved.parts, loaded.parts = ({key: nn.Linear(1, 1) for key in keys} for _ in range(2))
+    assert values(loaded.load_weights(tree_flatten(saved.parameters()))) == values(saved)
+
+
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
 def test_copies_are_whole_and_apart(duplicate):
     original = network().freeze(keys="bias").eval()

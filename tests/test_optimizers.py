@@ -131,3 +131,8 @@ def test_training_resumes_from_flattened_state(device):
     second.state = tree_unflatten(tree_flatten(first.state))
     np.testing.assert_array_equal(*([run().item() for _ in range(3)] for run in (step, twin_step)))
     assert second.step.item() == 6
+
+
+def test_plain_descent_takes_a_lone_array(device):
+    optimizer = library("weir").optim.SGD(0.5)
+    assert optimizer.apply_gradients(mx.array([2.0, 4.0]), mx.ones(2)).tolist() == [0, -1]

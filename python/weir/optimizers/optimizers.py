@@ -53,8 +53,7 @@ class Optimizer:
 
     def init(self, parameters: Any) -> None:
         """Make state for the parameters that have none. The first step does so by itself."""
-        if parameters:
-            self._grow(parameters, self._state)
+        self._grow(parameters, self._state)
         self._initialized = True
 
     def _grow(self, parameters: Any, state: Any) -> Any:

@@ -325,7 +325,9 @@ def _replace(target: Any, source: Any, kind: type, strict: bool) -> None:
     if isinstance(source, dict):
         members = source.items()
     elif isinstance(source, list):
-        members = enumerate(source)
+        # A dict with keys such as "0" comes back from its dotted paths as a list.
+        by_name = isinstance(target, dict) and any(isinstance(key, str) for key in target)
+        members = ((str(place) if by_name else place, new) for place, new in enumerate(source))
     elif strict:
         raise ValueError(f"Received invalid type: {type(source).__name__}.")
     else:
