@@ -21,6 +21,7 @@ import weir.optimizers as optim
 
 SHAPES = ["rectangle", "ellipse", "triangle"]
 NOTHING_WEIGHT, DISTANCE_WEIGHT, OVERLAP_WEIGHT = 0.1, 5.0, 2.0
+WARM_UP_STEPS = 5
 
 Objects = tuple[mx.array, mx.array]  # the classes and the boxes in one picture
 
@@ -89,6 +90,11 @@ def scene(rng: np.random.Generator, size: int) -> tuple[Image.Image, Objects]:
     return picture, (mx.array(kinds, mx.int32), mx.array(np.hstack([centres, sizes])))
 
 
+def batch(rng: np.random.Generator, size: int, count: int) -> tuple[mx.array, list[Objects]]:
+    pictures, truths = zip(*(scene(rng, size) for _ in range(count)), strict=True)
+    return to_array(list(pictures)), list(truths)
+
+
 def box_loss(predicted: mx.array, wanted: mx.array) -> mx.array:
     """The distance between boxes, plus one less their generalized intersection over union."""
 
@@ -125,19 +131,31 @@ def finetune(args: argparse.Namespace) -> None:
     model.classifier = nn.Linear(WIDTH, len(SHAPES) + 1)
 
     def adamw(rate: float) -> optim.AdamW:
-        schedule = optim.cosine_decay(rate, args.steps, rate / 10)
+        # Adam's first steps are large in every direction, and would undo what the model knows.
+        warm_up = optim.linear_schedule(rate / WARM_UP_STEPS, rate, WARM_UP_STEPS)
+        decay = optim.cosine_decay(rate, args.steps, rate / 10)
+        schedule = optim.join_schedules([warm_up, decay], [WARM_UP_STEPS])
         return optim.AdamW(schedule, weight_decay=1e-4, bias_correction=True)
 
+    def report() -> None:
+        rng = np.random.default_rng(1)
+        losses = [loss_fn(model, *batch(rng, args.size, 1)).item() for _ in range(16)]
+        print(f"loss on 16 other scenes {np.mean(losses):.3f}", flush=True)
+
+    # A trained backbone has little to learn from a few scenes, and the new classifier everything.
+    if not args.random_weights:
+        model.backbone.freeze()
     optimizer = optim.MultiOptimizer(
-        [adamw(args.rate / 10), adamw(args.rate)], [lambda path, _: path.startswith("backbone")]
+        [adamw(args.rate * 50), adamw(args.rate)], [lambda path, _: path.startswith("classifier")]
     )
     loss_and_gradients, rng = nn.value_and_grad(model, loss_fn), np.random.default_rng(0)
+    report()
     for step in range(1, args.steps + 1):
-        pictures, truths = zip(*(scene(rng, args.size) for _ in range(args.batch)), strict=True)
-        loss, gradients = loss_and_gradients(model, to_array(list(pictures)), list(truths))
+        loss, gradients = loss_and_gradients(model, *batch(rng, args.size, args.batch))
         optimizer.update(model, optim.clip_grad_norm(gradients, 0.1)[0])
         value, peak = loss.item(), mx.get_peak_memory() / 2**20
         print(f"step {step:4}  loss {value:.3f}  peak memory {peak:.0f} MiB", flush=True)
+    report()
 
 
 def positive(text: str) -> int:
@@ -163,9 +181,9 @@ def main() -> None:
 
     tuner = commands.add_parser("finetune", parents=[shared], help="train on generated scenes")
     tuner.add_argument("--steps", type=positive, default=50)
-    tuner.add_argument("--batch", type=positive, default=2)
+    tuner.add_argument("--batch", type=positive, default=4)
     tuner.add_argument("--size", type=positive, default=128, help="the side of each picture")
-    tuner.add_argument("--rate", type=float, default=1e-4, help="the first learning rate")
+    tuner.add_argument("--rate", type=float, default=5e-5, help="the highest learning rate")
     tuner.add_argument("--random-weights", action="store_true", help="download nothing")
 
     args = parser.parse_args()

@@ -108,6 +108,8 @@ def test_detr_learns_in_level_memory(example):
     for module in ("scipy", "PIL", "huggingface_hub"):
         pytest.importorskip(module, reason="needs the `examples` extra")
     output = example("detr.py", "finetune", "--random-weights", "--size", 64, "--steps", 20)
-    losses, peaks = ([float(line.split()[i]) for line in output.splitlines()] for i in (3, 6))
+    before, *steps, after = (line.split() for line in output.splitlines())
+    losses, peaks = ([float(words[i]) for words in steps] for i in (3, 6))
+    assert float(after[-1]) < 0.9 * float(before[-1])
     assert sum(losses[-5:]) < sum(losses[:5])
     assert peaks[-1] <= 1.05 * peaks[4]
