@@ -19,3 +19,8 @@ def switched(**values):
 def on_wgpu():
     """Whether the default device is a GPU that runs through Vulkan or Metal."""
     return mx.default_device() == mx.gpu and not mx.cuda.is_available()
+
+
+def on_lavapipe():
+    """Whether that GPU is Mesa's software one, which is far slower than the CPU."""
+    return on_wgpu() and "llvmpipe" in mx.device_info(mx.gpu)["device_name"]

@@ -14,7 +14,7 @@ import pytest
 import weir.core as mx
 import weir.nn as nn
 import weir.optimizers as optim
-from switches import switched
+from switches import on_lavapipe, switched
 from weir.utils import tree_flatten
 
 MIB = 1 << 20
@@ -150,7 +150,7 @@ def test_threads_share_pending_arrays(device):
 
 def test_work_that_a_signal_stopped_goes_on_when_it_is_read(device):
     """The stopped launch has already written over one of its inputs."""
-    size = 512 if device == mx.cpu else 4096
+    size = 512 if device == mx.cpu else 192 if on_lavapipe() else 4096
     shift = mx.array(np.roll(np.eye(size, dtype=np.float32), 1, axis=0))
     state = mx.eye(size)
     mx.eval(state, shift @ shift)
@@ -194,10 +194,11 @@ def test_a_forked_child_computes_on_the_cpu(device):
 
 
 def test_the_interpreter_exits_with_work_queued_and_pending(device):
-    source = """
-        a = mx.ones((1024, 1024))
+    size = 256 if on_lavapipe() else 1024
+    source = f"""
+        a = mx.ones(({size}, {size}))
         for _ in range(20):
-            a = a @ a / 1024
+            a = a @ a / {size}
         mx.async_eval(a)
         pending = a + 1
     """
