@@ -41,7 +41,8 @@ impl Adapter {
     }
 
     pub(crate) fn device(&self) -> Result<Device> {
-        let (mut limits, mut features) = (self.0.limits(), self.0.features() & Features::SUBGROUP);
+        let mut features = self.0.features() & (Features::SUBGROUP | Features::IMMEDIATES);
+        let mut limits = self.0.limits();
         match std::env::var("WEIR_WGPU_LIMITS").as_deref() {
             Err(_) | Ok("" | "adapter") => {}
             Ok("default") => (limits, features) = (Limits::default(), Features::empty()),
@@ -52,12 +53,15 @@ impl Adapter {
             }
         }
         let about = self.0.get_info();
+        let offered =
+            |feature, size: u32| if features.contains(feature) { size as usize } else { 0 };
         let abilities = Abilities {
-            // Metal has 31 slots, of which the parameters and the sizes of the bindings take two.
-            bindings: limits.max_storage_buffers_per_shader_stage.min(29) as usize,
+            // Metal has 31 slots. The parameters take two, and the sizes of the bindings one.
+            bindings: limits.max_storage_buffers_per_shader_stage.min(28) as usize,
             binding_bytes: limits.max_storage_buffer_binding_size.min(1 << 31) as usize / 256 * 256,
             grid_width: limits.max_compute_workgroups_per_dimension as usize,
-            subgroup: if features.is_empty() { 1 } else { about.subgroup_min_size as usize },
+            immediate_bytes: offered(Features::IMMEDIATES, limits.max_immediate_size.min(256)),
+            subgroup: offered(Features::SUBGROUP, about.subgroup_min_size).max(1),
             approximates: about.device_type != DeviceType::Cpu,
         };
         let descriptor = wgpu::DeviceDescriptor {

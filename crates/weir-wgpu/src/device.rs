@@ -4,7 +4,7 @@ use crate::blocks::Blocks;
 use crate::context::Context;
 use crate::pipelines::Pipelines;
 use crate::program::Commands;
-use crate::queue::{Queue, SLOT_BYTES};
+use crate::queue::{Batch, Queue, SLOT_BYTES};
 use parking_lot::Mutex;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, AtomicUsize, Ordering::Relaxed};
@@ -14,15 +14,16 @@ use weir_ir::backend::{Address, Backend, DeviceInfo, FAULT_SLOTS, Fence, Pages, 
 use weir_ir::kernel::Kernel;
 use wgpu::{Buffer, BufferUsages, MapMode};
 
-/// Copies to and from the host go in pieces of this size.
-const PIECE_BYTES: usize = 4 << 20;
+/// Copies to and from the host go in pieces of this size. Those in flight fit in the one block of
+/// host memory that wgpu keeps, since a driver may take a millisecond to give another.
+const PIECE_BYTES: usize = 1 << 20;
 
 /// What programs need of their device.
 pub struct Shared {
     pub context: Context,
     pub blocks: Mutex<Blocks>,
     pub pipelines: Mutex<Pipelines>,
-    pub queue: Queue,
+    pub queue: Arc<Queue>,
     /// The address of the first fault slot.
     pub faults: Address,
 }
@@ -40,7 +41,7 @@ impl Device {
         let mut blocks = Blocks::new(&context)?;
         let faults = blocks.reserve();
         blocks.map(&context, faults, FAULT_SLOTS * SLOT_BYTES)?;
-        let queue = Queue::new(blocks.locate(faults).0.clone());
+        let queue = Queue::start(context.clone(), blocks.locate(faults).0.clone())?;
         let downloads = Mutex::new(context.buffer(PIECE_BYTES, BufferUsages::MAP_READ)?);
         let shared = Shared {
             context,
@@ -64,10 +65,11 @@ impl Device {
         let ((buffer, offset), staging) = (self.locate(from), self.downloads.lock());
         let skipped = offset as usize % 4;
         let length = (skipped + bytes.len()).next_multiple_of(4) as u64;
-        let mut encoder = context.device.create_command_encoder(&Default::default());
+        let mut batch = Batch::new(context);
+        let encoder = &mut batch.encoder;
         encoder.copy_buffer_to_buffer(&buffer, offset - skipped as u64, &staging, 0, length);
         encoder.map_buffer_on_submit(&staging, MapMode::Read, ..length, |_| {});
-        queue.finish(context, queue.submit(context, encoder, None)?)?;
+        queue.finish(queue.submit(batch)?)?;
         let mapped = staging.get_mapped_range(..length).map_err(|error| context.fail(error))?;
         bytes.copy_from_slice(&mapped[skipped..skipped + bytes.len()]);
         drop(mapped);
@@ -110,13 +112,13 @@ impl Backend for Device {
         context.guard(|| {
             for (offset, piece) in (start..).step_by(PIECE_BYTES).zip(bytes.chunks(PIECE_BYTES)) {
                 if piece.len().is_multiple_of(4) {
-                    context.queue.write_buffer(&buffer, offset, piece);
+                    queue.write(&buffer, offset, piece)?;
                 } else {
                     let padded = [piece, &[0; 4][piece.len() % 4..]].concat();
-                    context.queue.write_buffer(&buffer, offset, &padded);
+                    queue.write(&buffer, offset, &padded)?;
                 }
-                if self.staged.fetch_add(piece.len(), Relaxed) >= PIECE_BYTES {
-                    queue.finish(context, self.fence()? - 1)?;
+                if self.staged.fetch_add(piece.len(), Relaxed) + piece.len() >= PIECE_BYTES {
+                    queue.finish(self.fence()? - 1)?;
                 }
             }
             Ok(())
@@ -136,16 +138,12 @@ impl Backend for Device {
         let Shared { context, queue, .. } = &*self.shared;
         context.guard(|| match self.staged.swap(0, Relaxed) {
             0 => Ok(queue.last_fence()),
-            _ => queue.submit(
-                context,
-                context.device.create_command_encoder(&Default::default()),
-                None,
-            ),
+            _ => queue.submit(Batch::new(context)),
         })
     }
 
     fn wait(&self, fence: Fence, timeout: Duration) -> Result<Fence> {
-        self.shared.queue.wait(&self.shared.context, fence, timeout)
+        self.shared.queue.wait(fence, timeout)
     }
 
     fn fault_slots(&self) -> (&[AtomicI64], Address) {

@@ -96,6 +96,7 @@ fn compile(context: &Context, source: &Source, layout: &BindGroupLayout) -> Resu
         };
         let layout = device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
             bind_group_layouts: &[Some(layout)],
+            immediate_size: context.abilities.immediate_bytes as u32,
             ..Default::default()
         });
         device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {

@@ -24,6 +24,8 @@ pub struct Source {
     pub templates: Vec<&'static str>,
     /// The fields of `p`, each an `i32`. After them comes each view's first element in its binding.
     pub parameters: String,
+    /// Whether `p` comes with the command, and not from a buffer.
+    pub has_immediates: bool,
     pub views: Vec<View>,
 }
 
@@ -122,7 +124,10 @@ impl Source {
         let starts: String =
             self.views.iter().map(|view| format!("{}_start: i32, ", view.name)).collect();
         emit!(text, "struct Parameters {{ {}{starts}}}", self.parameters);
-        emit!(text, "@group(0) @binding(0) var<uniform> p: Parameters;");
+        text += match self.has_immediates {
+            true => "var<immediate> p: Parameters;\n",
+            false => "@group(0) @binding(0) var<uniform> p: Parameters;\n",
+        };
         for binding in 0..self.bindings() {
             let views: Vec<_> = self.views.iter().filter(|view| view.binding == binding).collect();
             let mut element = "";

@@ -18,6 +18,7 @@ const SMALL: Abilities = Abilities {
     bindings: 8,
     binding_bytes: 128 << 20,
     grid_width: 65535,
+    immediate_bytes: 0,
     subgroup: 1,
     approximates: true,
 };
@@ -97,8 +98,8 @@ fn products() -> Vec<Kernel> {
     [&plain[..], &quantized, &convolutions].concat()
 }
 
-fn attention(has_backward: bool) -> Kernel {
-    let shape = [2, 4, 64, 64];
+fn attention(length: usize, has_backward: bool) -> Kernel {
+    let shape = [2, 4, length, 192];
     let of = |dtype| dense(dtype, &shape);
     let [q, k, v, out, cotangent] = [DType::F32; 5].map(of);
     Kernel::Attention(Box::new(Attention {
@@ -115,12 +116,13 @@ fn attention(has_backward: bool) -> Kernel {
     }))
 }
 
-fn others() -> [Kernel; 6] {
+fn others() -> [Kernel; 7] {
     let (dtype, source, out) = (DType::F32, 1, 2);
     let extent = Extent { outer: 2, reduced: 100, inner: 3 };
     [
-        attention(false),
-        attention(true),
+        attention(1, false),
+        attention(64, false),
+        attention(64, true),
         Kernel::Gather(Gather {
             picks: [7][..].into(),
             slice: [3][..].into(),
@@ -163,7 +165,9 @@ fn to_metal(source: &Source) -> String {
 
 #[test]
 fn every_kind_of_shader_fits_its_bindings_and_translates_to_metal() {
-    for abilities in [SMALL, Abilities { bindings: 29, subgroup: 32, ..SMALL }] {
+    for abilities in
+        [SMALL, Abilities { bindings: 28, immediate_bytes: 128, subgroup: 32, ..SMALL }]
+    {
         let mut lowering = Lowering::new(abilities);
         for kernel in [&fused_kernels()[..], &products(), &others()].concat() {
             lowering.kernel(kernel).unwrap();

@@ -1,15 +1,19 @@
-//! Attention: one dispatch finds each row's total weight, and one more makes each result. See
-//! `attention.wgsl`.
+//! Attention in one dispatch, and its gradients in four: one finds each row's total weight, and one
+//! more makes each gradient. See `attention.wgsl`.
 
 use super::Lowering;
 use crate::ops::{narrow, widen};
 use crate::shader::{Parameter, Region, Shader, Team};
 use crate::source::THREADS;
-use weir_ir::attention::{Attention, Lengths};
+use weir_ir::attention::{Attention, Backward, Lengths};
 use weir_ir::kernel::Access;
 use weir_ir::{DType, Result};
 
 const OP: &str = "scaled_dot_product_attention";
+/// The rows or keys along a tile's edge.
+const TILE: usize = 64;
+/// The features of a result that one workgroup makes.
+const SLICE: usize = 128;
 
 /// An array with features for each row, or for each key.
 #[derive(Clone, Copy)]
@@ -28,82 +32,121 @@ impl Features<'_> {
     }
 }
 
-impl Shader {
+/// A shader of attention, while it is being put together.
+struct Parts<'a> {
+    attention: &'a Attention,
+    shader: Shader,
+    workgroups: usize,
+}
+
+impl<'a> Parts<'a> {
+    /// Each workgroup has `owned` rows, or keys.
+    fn new(attention: &'a Attention, owned: usize, owns_keys: bool) -> Self {
+        let Attention { scoring, lengths: n, .. } = *attention;
+        let mut shader = Shader::default();
+        shader.source.templates.push(include_str!("../wgsl/attention.wgsl"));
+        shader.constant("OWNED", owned);
+        shader.constant("OWNS_KEYS", owns_keys);
+        shader.constant("HAS_MASK", scoring.has_mask);
+        shader.numbers([
+            ("rows", n.rows()),
+            ("queries", n.queries),
+            ("sharers", n.sharers()),
+            ("groups", n.groups),
+            ("width", n.width),
+            ("value_width", n.value_width),
+            ("ahead", scoring.ahead.min(1 << 30)),
+            ("behind", scoring.behind.min(1 << 30)),
+        ]);
+        shader.parameter("keys", Parameter::Bits(attention.used_keys, 0));
+        shader.real("scale", scoring.scale);
+        let count = if owns_keys { n.keys } else { n.rows() };
+        let workgroups = n.batch * n.groups * count.div_ceil(owned);
+        let mut parts = Parts { attention, shader, workgroups };
+        parts.mask();
+        parts
+    }
+
+    fn template(&mut self, text: &'static str) {
+        self.shader.source.templates.push(text);
+    }
+
     /// Defines `NAME_offset(item)`, where the item is a row or a key.
     fn item_offset(&mut self, name: &str, access: &Access, of_keys: bool) {
         let strides =
-            [0, 1, 2].map(|dim| self.number(format!("{name}_{dim}"), access.strides[dim]));
+            [0, 1, 2].map(|dim| self.shader.number(format!("{name}_{dim}"), access.strides[dim]));
         let kind = if of_keys { "key" } else { "row" };
         let offset = format!("{kind}_offset(item, vec3i({}))", strides.join(", "));
-        self.function(format!("{name}_offset(item: i32) -> i32"), offset);
+        self.shader.function(format!("{name}_offset(item: i32) -> i32"), offset);
     }
 
-    /// Defines `NAME_features(offset, at)` as well, unless that is done.
-    fn features(&mut self, features: Features, lengths: Lengths) {
+    /// Defines `NAME_features(offset, at)` as well, unless that is done. It gives zeros past the
+    /// width.
+    fn read(&mut self, features: Features) {
         let Features { name, access, of_keys, width } = features;
-        if self.source.views.iter().all(|view| view.name != name) {
+        if self.shader.source.views.iter().all(|view| view.name != name) {
             self.item_offset(name, access, of_keys);
-            self.float_input(name, features.region(lengths), "1");
+            self.shader.float_input(name, features.region(self.attention.lengths), "1");
             let quad = format!("{name}_quad(offset + at, {width} - at)");
-            self.function(format!("{name}_features(offset: i32, at: i32) -> vec4f"), quad);
+            self.shader.function(format!("{name}_features(offset: i32, at: i32) -> vec4f"), quad);
         }
     }
-}
 
-/// A shader that scores `pairs` of rows' and keys' features, and the workgroups that it takes.
-fn scoring(attention: &Attention, pairs: &[[Features; 2]], owns_keys: bool) -> (Shader, usize) {
-    let Attention { scoring, lengths: n, .. } = *attention;
-    let mut shader = Shader::default();
-    shader.source.templates.push(include_str!("../wgsl/attention.wgsl"));
-    let count = if owns_keys { n.keys } else { n.rows() };
-    let quads = [0, 1].map(|index| pairs.get(index).map_or(0, |pair| pair[0].width.div_ceil(4)));
-    // With the weights and a team's sums, what is owned fits in 16 KiB.
-    let owned = match count * n.batch * n.groups {
-        ..256 => 1,
-        _ if count >= 8 && quads[0] + quads[1] <= 32 => 8,
-        _ if count >= 4 => 4,
-        _ => 1,
-    };
-    shader.constant("OWNED", owned);
-    shader.constant("OWNS_KEYS", owns_keys);
-    shader.constant("QUADS", quads[0]);
-    shader.constant("SECOND_QUADS", quads[1]);
-    shader.constant("HAS_MASK", scoring.has_mask);
-    shader.numbers([("rows", n.rows()), ("sharers", n.sharers()), ("groups", n.groups)]);
-    shader
-        .numbers([("ahead", scoring.ahead.min(1 << 30)), ("behind", scoring.behind.min(1 << 30))]);
-    shader.parameter("keys", Parameter::Bits(attention.used_keys, 0));
-    shader.number("unbounded", i32::MAX);
-    shader.real("scale", scoring.scale);
-
-    pairs.iter().flatten().for_each(|&features| shader.features(features, n));
-    for (role, side) in [("own", usize::from(owns_keys)), ("other", usize::from(!owns_keys))] {
-        let (first, second) = (pairs[0][side].name, pairs[pairs.len() - 1][side].name);
-        let either =
-            |call: &str| format!("if second {{ return {second}_{call}; }} return {first}_{call};");
-        shader.line(format!(
-            "fn {role}_offset(second: bool, item: i32) -> i32 {{ {} }}",
-            either("offset(item)")
-        ));
-        let features = either("features(offset, at)");
-        shader.line(format!(
-            "fn {role}_quad(second: bool, offset: i32, at: i32) -> vec4f {{ {features} }}"
+    /// Defines `put(item, at, sums)`.
+    fn write(&mut self, result: Features) {
+        self.shader.float_output("result", result.region(self.attention.lengths));
+        self.item_offset("result", result.access, result.of_keys);
+        self.shader.line(format!(
+            "fn put(item: i32, at: i32, sums: vec4f) {{ result_put(result_offset(item) + at, {} - at, sums); }}",
+            result.width
         ));
     }
-    let masked = attention.mask.as_ref().map_or("value".into(), |mask| {
-        shader.input("mask", Region::strided(mask, &[n.batch, n.heads, n.queries, n.keys]));
-        shader.item_offset("mask", mask, false);
-        let bits = format!(
-            "mask_get(mask_offset(row) + key * {})",
-            shader.number("mask_3", mask.strides[3])
-        );
-        match mask.dtype {
-            DType::Bool => format!("select(HIDDEN, value, {bits} != 0u)"),
-            dtype => format!("value + {}", widen(dtype, &bits)),
-        }
-    });
-    shader.function("masked(value: f32, row: i32, key: i32) -> f32", masked);
-    (shader, n.batch * n.groups * count.div_ceil(owned))
+
+    fn mask(&mut self) {
+        let n = self.attention.lengths;
+        let masked = self.attention.mask.as_ref().map_or("value".into(), |mask| {
+            let region = Region::strided(mask, &[n.batch, n.heads, n.queries, n.keys]);
+            self.shader.input("mask", region);
+            self.item_offset("mask", mask, false);
+            let step = self.shader.number("mask_3", mask.strides[3]);
+            let bits = format!("mask_get(mask_offset(row) + key * {step})");
+            match mask.dtype {
+                DType::Bool => format!("select(HIDDEN, value, {bits} != 0u)"),
+                dtype => format!("value + {}", widen(dtype, &bits)),
+            }
+        });
+        self.shader.function("masked(value: f32, row: i32, key: i32) -> f32", masked);
+    }
+
+    /// Binds an array with one element for each row.
+    fn of_rows(&mut self, name: &str, access: &Access, is_written: bool) {
+        let n = self.attention.lengths;
+        self.shader.bind(name, Region::strided(access, &[n.batch, n.heads, n.queries]), is_written);
+        self.item_offset(name, access, false);
+    }
+
+    fn sinks(&mut self) {
+        let sink = self.attention.sinks.as_ref().map_or("-infinity()".into(), |sinks| {
+            self.of_rows("sinks", sinks, false);
+            widen(sinks.dtype, "sinks_get(sinks_offset(row))")
+        });
+        self.shader.function("sink(row: i32) -> f32", sink);
+    }
+
+    /// Adds `attention_mix.wgsl`, which sums the features of `mixed` into `result`.
+    fn mix(&mut self, mixed: Features, result: Features) {
+        self.template(include_str!("../wgsl/attention_mix.wgsl"));
+        self.read(mixed);
+        self.write(result);
+        let Features { name, width, .. } = mixed;
+        self.workgroups *= width.div_ceil(SLICE);
+        let shader = &mut self.shader;
+        shader.constant("SLICES", width.div_ceil(SLICE));
+        shader.constant("MIXED_WIDTH", width);
+        shader.function("mixed_offset(item: i32) -> i32", format!("{name}_offset(item)"));
+        let features = format!("{name}_features(offset, at)");
+        shader.function("mixed_features(offset: i32, at: i32) -> vec4f", features);
+    }
 }
 
 impl Lowering {
@@ -113,88 +156,106 @@ impl Lowering {
         let (q, k) = (of("q", &attention.q, false, n.width), of("k", &attention.k, true, n.width));
         let v = of("v", &attention.v, true, n.value_width);
         let out = of("out", &attention.out, false, n.value_width);
-        let count = 4 * n.batch * n.heads * n.queries;
-        let totals = Region {
-            has_quads: true,
-            ..Region::dense(self.temporary(4 * count), DType::F32, count)
+        if let Some(backward) = &attention.backward {
+            return self.attention_gradients(attention, backward, [q, k, v, out]);
+        }
+        let mut parts = if n.rows() <= TILE / 4 {
+            self.row_by_row(attention, [q, k, v], out)
+        } else {
+            let mut parts = self.in_tiles(attention, &[[q, k]], false);
+            parts.template(include_str!("../wgsl/attention_forward.wgsl"));
+            parts.mix(v, out);
+            parts
         };
-        let Some(backward) = &attention.backward else {
-            self.totals(attention, [q, k], &totals, None)?;
-            return self.mix(attention, &[[q, k]], &totals, v, out);
-        };
-        let cotangent = of("cotangent", &backward.cotangent, false, n.value_width);
-        let [of_q, of_k, of_v, of_sinks] = &backward.gradients;
-        self.totals(attention, [q, k], &totals, Some(([out, cotangent], of_sinks)))?;
-        let pairs = [[q, k], [cotangent, v]];
-        self.mix(attention, &pairs, &totals, k, Features { access: of_q, ..q })?;
-        self.mix(attention, &pairs, &totals, q, Features { access: of_k, ..k })?;
-        self.mix(attention, &pairs[..1], &totals, cotangent, Features { access: of_v, ..v })
+        parts.sinks();
+        self.dispatch(OP, parts.shader, parts.workgroups)
     }
 
-    /// For gradients, this also finds the product of each row's result and cotangent, and writes
-    /// the gradient of its sink.
-    fn totals(
-        &mut self,
-        attention: &Attention,
-        pair: [Features; 2],
-        totals: &Region,
-        backward: Option<([Features; 2], &Access)>,
-    ) -> Result<()> {
-        let (n, dtype) = (attention.lengths, attention.q.dtype);
-        let (mut shader, workgroups) = scoring(attention, &[pair], false);
-        shader.source.templates.push(include_str!("../wgsl/attention_totals.wgsl"));
-        shader.output("totals", totals.clone());
-        let team = Team::new(THREADS, true, &self.abilities);
-        shader.team_fold(("team_join", "vec2f"), team, |a, b| format!("join({a}, {b})"));
-        let rows = [n.batch, n.heads, n.queries];
-        let sink = attention.sinks.as_ref().map_or("-infinity()".into(), |sinks| {
-            shader.input("sinks", Region::strided(sinks, &rows));
-            shader.item_offset("sinks", sinks, false);
-            widen(sinks.dtype, "sinks_get(sinks_offset(row))")
-        });
-        shader.function("sink(row: i32) -> f32", sink);
-        let finish = backward.map_or(String::new(), |(pair, of_sinks)| {
-            pair.into_iter().for_each(|features| shader.features(features, n));
-            shader.output("of_sinks", Region::strided(of_sinks, &rows));
-            shader.item_offset("of_sinks", of_sinks, false);
-            format!(
-                "for (var at = 0; at < min({}, p.unbounded); at += 4) {{
-                    pull += dot(out_features(out_offset(row), at), cotangent_features(cotangent_offset(row), at));
-                }}
-                of_sinks_set(of_sinks_offset(row), {});",
-                n.value_width,
-                narrow(dtype, "-sink_weight * pull")
-            )
-        });
-        shader.line(format!(
-            "fn finish_row(row: i32, sink_weight: f32) -> f32 {{ var pull = 0.0; {finish} return pull; }}"
-        ));
-        self.dispatch(OP, shader, workgroups)
-    }
-
-    fn mix(
-        &mut self,
-        attention: &Attention,
-        pairs: &[[Features; 2]],
-        totals: &Region,
-        mixed: Features,
-        result: Features,
-    ) -> Result<()> {
-        let (mut shader, workgroups) = scoring(attention, pairs, result.of_keys);
-        shader.source.templates.push(include_str!("../wgsl/attention_mix.wgsl"));
-        shader.input("totals", totals.clone());
-        let (name, lanes) = (mixed.name, mixed.width.div_ceil(4).next_power_of_two());
+    fn row_by_row<'a>(
+        &self,
+        attention: &'a Attention,
+        operands: [Features; 3],
+        out: Features,
+    ) -> Parts<'a> {
+        let mut parts = Parts::new(attention, 1, false);
+        parts.template(include_str!("../wgsl/attention_row.wgsl"));
+        operands.into_iter().for_each(|features| parts.read(features));
+        parts.write(out);
+        let lanes = attention.lengths.width.max(out.width).div_ceil(4).next_power_of_two();
+        let within = Team::new(lanes, true, &self.abilities);
+        let across = Team::new(THREADS / lanes, false, &self.abilities);
+        let shader = &mut parts.shader;
         shader.constant("LANES", lanes);
-        shader.team_sum(Team::new(THREADS / lanes, false, &self.abilities));
-        shader.features(mixed, attention.lengths);
-        let quad = format!("{name}_features({name}_offset(item), at)");
-        shader.function("mixed_quad(item: i32, at: i32) -> vec4f", quad);
-        shader.float_output("result", result.region(attention.lengths));
-        shader.item_offset("result", result.access, result.of_keys);
-        shader.line(format!(
-            "fn put(item: i32, at: i32, sums: vec4f) {{ result_put(result_offset(item) + at, {} - at, sums); }}",
-            result.width
+        shader.team_fold(("lane_sum", "vec4f"), within, |a, b| format!("{a} + {b}"));
+        shader.team_fold(("team_join", "vec2f"), across, |a, b| format!("join({a}, {b})"));
+        shader.team_sum(across);
+        parts
+    }
+
+    /// Starts a shader that scores `pairs` of rows' and keys' features.
+    fn in_tiles<'a>(
+        &self,
+        attention: &'a Attention,
+        pairs: &[[Features; 2]],
+        owns_keys: bool,
+    ) -> Parts<'a> {
+        let mut parts = Parts::new(attention, TILE, owns_keys);
+        parts.template(include_str!("../wgsl/attention_scores.wgsl"));
+        pairs.iter().flatten().for_each(|&features| parts.read(features));
+        let (shader, team) = (&mut parts.shader, Team::new(TILE / 4, true, &self.abilities));
+        shader.team_fold(("team_max", "vec4f"), team, |a, b| format!("max({a}, {b})"));
+        shader.team_sum(team);
+        for (role, side) in [("own", usize::from(owns_keys)), ("other", usize::from(!owns_keys))] {
+            let (first, second) = (pairs[0][side].name, pairs[pairs.len() - 1][side].name);
+            let mut either = |signature: &str, call: &str| {
+                shader.line(format!(
+                    "fn {role}_{signature} {{ if second {{ return {second}_{call}; }} return {first}_{call}; }}"
+                ))
+            };
+            either("offset(second: bool, item: i32) -> i32", "offset(item)");
+            either("quad(second: bool, offset: i32, at: i32) -> vec4f", "features(offset, at)");
+        }
+        parts
+    }
+
+    fn attention_gradients(
+        &mut self,
+        attention: &Attention,
+        backward: &Backward,
+        [q, k, v, out]: [Features; 4],
+    ) -> Result<()> {
+        let cotangent = Features { name: "cotangent", access: &backward.cotangent, ..out };
+        let [of_q, of_k, of_v, of_sinks] = &backward.gradients;
+        let n = attention.lengths;
+        let count = 4 * n.batch * n.heads * n.queries;
+        let totals = Region::dense(self.temporary(4 * count), DType::F32, count);
+        let (totals, pairs) = (Region { has_quads: true, ..totals }, [[q, k], [cotangent, v]]);
+
+        let mut parts = self.in_tiles(attention, &pairs[..1], false);
+        parts.template(include_str!("../wgsl/attention_totals.wgsl"));
+        parts.read(out);
+        parts.read(cotangent);
+        parts.sinks();
+        parts.of_rows("of_sinks", of_sinks, true);
+        parts.shader.output("totals", totals.clone());
+        parts.shader.line(format!(
+            "fn put_sink_gradient(row: i32, value: f32) {{ of_sinks_set(of_sinks_offset(row), {}); }}",
+            narrow(of_sinks.dtype, "value")
         ));
-        self.dispatch(OP, shader, workgroups)
+        self.dispatch(OP, parts.shader, parts.workgroups)?;
+
+        for (pairs, mixed, result) in [
+            (&pairs[..], k, Features { access: of_q, ..q }),
+            (&pairs[..], q, Features { access: of_k, ..k }),
+            (&pairs[..1], cotangent, Features { access: of_v, ..v }),
+        ] {
+            let mut parts = self.in_tiles(attention, pairs, result.of_keys);
+            parts.template(include_str!("../wgsl/attention_gradient.wgsl"));
+            parts.mix(mixed, result);
+            parts.shader.constant("BY_GRADIENTS", pairs.len() == 2);
+            parts.shader.input("totals", totals.clone());
+            self.dispatch(OP, parts.shader, parts.workgroups)?;
+        }
+        Ok(())
     }
 }

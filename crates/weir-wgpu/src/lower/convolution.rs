@@ -20,10 +20,13 @@ impl Lowering {
         let mut shader = Shader::default();
         shader.source.templates.push(include_str!("../wgsl/convolution.wgsl"));
         shader.constant("BACKWARD", is_backward);
+        shader.constant("RANK", of.rank);
+        shader.constant("DIVIDES", is_backward && of.axes.iter().any(|axis| axis.stride > 1));
         shader.constant("WHOLE_QUADS", depth % 4 == 0);
         shader.numbers([
             ("lines", lines),
             ("depth", depth),
+            ("taps", taps),
             ("channels", channels),
             ("features", features),
         ]);
@@ -51,7 +54,7 @@ impl Lowering {
             Role::Input => {
                 read("weights", Role::Weights, channels);
                 let weights = "weights_quad(
-                    (channel_group * p.k + line % p.features * (p.k / p.features) + line / p.features) * p.n + at,
+                    (channel_group * p.k + divide(line, p.features).y * p.taps + divide(line, p.features).x) * p.n + at,
                     select(0, p.n - at, line < p.k))";
                 (patches, weights, [lines, channels, taps * features], [true, false])
             }

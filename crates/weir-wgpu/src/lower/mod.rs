@@ -31,6 +31,8 @@ pub struct Abilities {
     pub binding_bytes: usize,
     /// The most workgroups along one dimension.
     pub grid_width: usize,
+    /// The most bytes of parameters that a command can carry itself.
+    pub immediate_bytes: usize,
     /// The fewest threads in a subgroup, or 1 without subgroups.
     pub subgroup: usize,
     /// Whether division and square roots are approximate, and `fma` is there to refine them.
@@ -172,7 +174,9 @@ impl Lowering {
         if height > grid_width || shader.parameters.iter().any(is_too_large) {
             return refuse("This GPU counts the elements of one step in 31 bits.".into());
         }
-        if 4 * (shader.parameters.len() + shader.regions.len()) > PARAMETER_BYTES {
+        let parameter_bytes = 4 * (shader.parameters.len() + shader.regions.len());
+        shader.source.has_immediates = parameter_bytes <= self.abilities.immediate_bytes;
+        if parameter_bytes > PARAMETER_BYTES {
             return refuse(format!(
                 "Its sizes and strides take more than {PARAMETER_BYTES} bytes."
             ));

@@ -13,8 +13,12 @@ use weir_ir::{DType, ReduceOp, Result};
 
 /// Fewer workgroups than this leave a large device idle.
 const ENOUGH_GROUPS: usize = 256;
-/// No thread adds more steps than this in turn, for accuracy.
-const LONGEST_CHUNK: usize = 1 << 14;
+/// Fewer than this leave much of it idle in their last wave. That is worth long parts of a sum.
+const EVEN_GROUPS: usize = 1024;
+const LONG_CHUNK: usize = 1024;
+/// For accuracy, a part of a sum has no more steps than this, or four times as many where threads
+/// share it or the result is large.
+const LONGEST_CHUNK: usize = 1 << 12;
 
 pub struct Product {
     pub batches: usize,
@@ -108,7 +112,8 @@ impl Lowering {
         shader.constant("TEAM", team.size);
         shader.team_sum(team);
         shader.source.templates.push(include_str!("../wgsl/thin.wgsl"));
-        let chunk = chunk(k, quads.div_ceil(team.in_workgroup()), 32 * team.size);
+        let unit = 32 * team.size;
+        let chunk = chunk(k, quads.div_ceil(team.in_workgroup()), unit, 4 * LONGEST_CHUNK);
         ((quads * k.div_ceil(chunk)).div_ceil(team.in_workgroup()), chunk)
     }
 }
@@ -121,12 +126,15 @@ fn tiles(shader: &mut Shader, batches: usize, [m, n, k]: [usize; 3]) -> (usize, 
     shader.constant("QUADS", edge / 64);
     shader.numbers([("down", down), ("across", across)]);
     shader.source.templates.push(include_str!("../wgsl/tiles.wgsl"));
-    let chunk = chunk(k, batches * down * across, 128);
-    (batches * down * across * k.div_ceil(chunk), chunk)
+    let tiles = batches * down * across;
+    let longest = if is_large { 4 * LONGEST_CHUNK } else { LONGEST_CHUNK };
+    let even = k.div_ceil((EVEN_GROUPS / tiles).min(k / LONG_CHUNK).max(1));
+    let chunk = chunk(k, tiles, 128, longest.min(even));
+    (tiles * k.div_ceil(chunk), chunk)
 }
 
 /// The steps in a part of a sum, a multiple of `unit`, given the workgroups that each part takes.
-fn chunk(k: usize, workgroups: usize, unit: usize) -> usize {
+fn chunk(k: usize, workgroups: usize, unit: usize, longest: usize) -> usize {
     let parts = if k <= 4 * unit { 1 } else { (ENOUGH_GROUPS / workgroups).max(1) };
-    k.div_ceil(parts).min(LONGEST_CHUNK).next_multiple_of(unit)
+    k.div_ceil(parts).min(longest).next_multiple_of(unit)
 }

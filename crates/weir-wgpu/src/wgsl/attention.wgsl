@@ -1,19 +1,18 @@
-// Attention and its gradients, with no more than a tile of scores at a time.
+// What the shaders of attention share.
 //
 // The queries that share a group's keys are its rows. A workgroup owns OWNED rows, or keys if
-// OWNS_KEYS, and goes through the others, one to a thread. `own_quad` and `other_quad` read q and k,
-// or with `second` the cotangent and v.
+// OWNS_KEYS, and goes through the others.
 
 const HIDDEN = -0x1.fffffep127f;
-alias Owned = array<f32, OWNED>;
 
 var<private> batch: i32;
 var<private> key_group: i32;
 var<private> first_owned: i32;
-var<workgroup> owned_quads: array<array<vec4f, OWNED>, QUADS + SECOND_QUADS>;
 
+fn query_of(row: i32) -> i32 { return i32(u32(row) / u32(p.sharers)); }
 fn row_offset(row: i32, strides: vec3i) -> i32 {
-    return dot(vec3i(batch, key_group * p.sharers + row % p.sharers, row / p.sharers), strides);
+    let query = query_of(row);
+    return dot(vec3i(batch, (key_group - query) * p.sharers + row, query), strides);
 }
 fn key_offset(key: i32, strides: vec3i) -> i32 { return dot(vec3i(batch, key_group, key), strides); }
 fn row_number(row: i32) -> i32 { return (batch * p.groups + key_group) * p.rows + row; }
@@ -22,45 +21,40 @@ fn owned_count() -> i32 { return select(p.rows, p.keys, OWNS_KEYS); }
 fn owned(i: i32) -> i32 { return min(first_owned + i, owned_count() - 1); }
 
 // Takes this group's items, and gives the range of the others that can have weight.
-fn begin(group: i32, thread: i32) -> vec2i {
+fn begin(group: i32) -> vec2i {
     let tiles = (owned_count() + OWNED - 1) / OWNED;
     first_owned = group % tiles * OWNED;
     key_group = group / tiles % p.groups;
     batch = group / tiles / p.groups;
-    for (var at = thread; at < OWNED * (QUADS + SECOND_QUADS); at += THREADS) {
-        let quad = at / OWNED;
-        let second = quad >= QUADS;
-        owned_quads[quad][at % OWNED] = own_quad(second, own_offset(second, owned(at % OWNED)), 4 * select(quad, quad - QUADS, second));
-    }
-    workgroupBarrier();
-    let queries = p.rows / p.sharers;
     let count = select(p.keys, p.rows, OWNS_KEYS);
     // A row that sees nothing gives weight to all.
-    if HAS_MASK || queries > p.keys { return vec2i(0, count); }
+    if HAS_MASK || p.queries > p.keys { return vec2i(0, count); }
     let ends = vec2i(first_owned, owned(OWNED - 1));
     if OWNS_KEYS {
-        return clamp(ends - (p.keys - queries) + vec2i(-p.ahead, p.behind), vec2i(), vec2i(queries)) * p.sharers;
+        return clamp(ends - (p.keys - p.queries) + vec2i(-p.ahead, p.behind), vec2i(), vec2i(p.queries)) * p.sharers;
     }
-    return clamp(ends / p.sharers + (p.keys - queries + 1) + vec2i(-p.behind, p.ahead), vec2i(), vec2i(count));
-}
-
-fn products(second: bool, other: i32) -> Owned {
-    var sums = Owned();
-    let offset = other_offset(second, other);
-    // A bound that the driver does not know keeps it from unrolling both loops.
-    let quads = select(QUADS, SECOND_QUADS, second);
-    for (var quad = 0; quad < select(min(quads, p.unbounded), quads, OWNED == 1); quad++) {
-        let features = other_quad(second, offset, 4 * quad);
-        for (var i = 0; i < OWNED; i++) {
-            let own = owned_quads[select(0, QUADS, second) + quad][i];
-            sums[i] = fma(own.x, features.x, fma(own.y, features.y, fma(own.z, features.z, fma(own.w, features.w, sums[i]))));
-        }
-    }
-    return sums;
+    return clamp(ends / p.sharers + (p.keys - p.queries + 1) + vec2i(-p.behind, p.ahead), vec2i(), vec2i(count));
 }
 
 fn score(product: f32, row: i32, key: i32) -> f32 {
-    let next = row / p.sharers + p.keys + 1 - p.rows / p.sharers;
+    let next = query_of(row) + p.keys + 1 - p.queries;
     let is_seen = (key >= next - p.behind) & (key < next + p.ahead);
     return select(HIDDEN, masked(product * bitcast<f32>(p.scale), row, key), is_seen);
+}
+
+fn scores(products: vec4f, rows: vec4i, keys: vec4i) -> vec4f {
+    return vec4f(
+        score(products.x, rows.x, keys.x),
+        score(products.y, rows.y, keys.y),
+        score(products.z, rows.z, keys.z),
+        score(products.w, rows.w, keys.w),
+    );
+}
+
+fn exp_quad(x: vec4f) -> vec4f { return vec4f(exp_f32(x.x), exp_f32(x.y), exp_f32(x.z), exp_f32(x.w)); }
+
+// Each holds the highest of some scores, and their total weight relative to that one's.
+fn join(a: vec2f, b: vec2f) -> vec2f {
+    let highest = max(a.x, b.x);
+    return vec2f(highest, a.y * exp_f32(a.x - highest) + b.y * exp_f32(b.x - highest));
 }

@@ -1,37 +1,48 @@
-// Sums the others' features by the weights, or by the scores' gradients if there are SECOND_QUADS.
+// Sums the others' features by a tile of weights. A workgroup makes a slice of 128 features. Of
+// each half, thread 16 * y + x has quad x, in a column for each of its owned items.
 
-var<workgroup> weights: array<Owned, THREADS>;
+var<private> low_sums: mat4x4f;
+var<private> high_sums: mat4x4f;
 
-fn run(group: i32, thread: i32) {
-    let reach = begin(group, thread);
-    let at = 4 * (thread % LANES);
-    var mixed = array<vec4f, OWNED>();
-    for (var start = reach.x; start < reach.y; start += THREADS) {
-        let other = min(start + thread, reach.y - 1);
-        var sums = products(false, other);
-        var pulls = Owned();
-        if SECOND_QUADS > 0 { pulls = products(true, other); }
-        for (var i = 0; i < OWNED; i++) {
-            let row = select(owned(i), other, OWNS_KEYS);
-            let value = score(sums[i], row, select(other, owned(i), OWNS_KEYS));
-            let totals = bitcast<vec4f>(totals_get4(4 * row_number(row)));
-            var weight = exp_f32(value - totals.x) * totals.y;
-            if SECOND_QUADS > 0 {
-                weight = select(weight * (pulls[i] - totals.z) * bitcast<f32>(p.scale), 0.0, value == HIDDEN);
-            }
-            weights[thread][i] = weight;
-        }
+fn first_feature(group: i32, thread: i32) -> i32 { return group % SLICES * 128 + thread % 16 * 4; }
+
+fn fetch_mixed(item: i32, end: i32, at: i32) -> mat2x4f {
+    let offset = mixed_offset(min(item, end - 1));
+    let low = select(MIXED_WIDTH, at, item < end);
+    return mat2x4f(mixed_features(offset, low), mixed_features(offset, low + 64));
+}
+
+fn mix_in(block: mat4x4f, others: vec2i, at: i32, thread: i32) {
+    var weights = block;
+    var next = fetch_mixed(others.x + thread / 16, others.y, at);
+    for (var start = others.x; start < min(others.y, others.x + 64); start += 16) {
+        of_owned[thread] = weights[0];
+        of_others[thread] = next[0];
+        if MIXED_WIDTH > 64 { of_others[THREADS + thread] = next[1]; }
         workgroupBarrier();
-        for (var j = thread / LANES; j < min(THREADS, reach.y - start); j += THREADS / LANES) {
-            let features = mixed_quad(start + j, at);
-            for (var i = 0; i < OWNED; i++) { mixed[i] = fma(vec4f(weights[j][i]), features, mixed[i]); }
+        // Turning the block, and not indexing it, keeps it in registers.
+        weights = mat4x4f(weights[1], weights[2], weights[3], weights[0]);
+        next = fetch_mixed(start + 16 + thread / 16, others.y, at);
+        for (var i = 0; i < 16; i++) {
+            let column = of_owned[thread / 16 * 16 + i];
+            low_sums = add_outer(low_sums, column, of_others[16 * i + thread % 16]);
+            if MIXED_WIDTH > 64 { high_sums = add_outer(high_sums, column, of_others[THREADS + 16 * i + thread % 16]); }
         }
         workgroupBarrier();
     }
-    // Indexing a copy lets the sums above stay in registers.
-    var shares = mixed;
-    for (var i = 0; i < min(OWNED, owned_count() - first_owned); i++) {
-        let sum = team_sum(shares[i], thread);
-        if thread < LANES { put(first_owned + i, at, sum); }
+}
+
+fn scale_sums(by: vec4f) {
+    low_sums = mat4x4f(low_sums[0] * by.x, low_sums[1] * by.y, low_sums[2] * by.z, low_sums[3] * by.w);
+    high_sums = mat4x4f(high_sums[0] * by.x, high_sums[1] * by.y, high_sums[2] * by.z, high_sums[3] * by.w);
+}
+
+fn put_sums(at: i32, thread: i32) {
+    let first = first_owned + thread / 16 * 4;
+    var low = low_sums;
+    var high = high_sums;
+    for (var i = 0; i < min(4, owned_count() - first); i++) {
+        put(first + i, at, low[i]);
+        if MIXED_WIDTH > 64 { put(first + i, at + 64, high[i]); }
     }
 }

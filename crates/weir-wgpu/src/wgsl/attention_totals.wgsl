@@ -1,27 +1,18 @@
-// Finds each row's highest score and the reciprocal of its total weight.
+// For gradients, finds each row's highest score, the reciprocal of its total weight, and its pull:
+// the product of its result and cotangent.
 
 fn run(group: i32, thread: i32) {
-    let reach = begin(group, thread);
-    var totals = array<vec2f, OWNED>();
-    for (var i = 0; i < OWNED; i++) { totals[i].x = HIDDEN; }
-    for (var key = reach.x + thread; key < reach.y; key += THREADS) {
-        var sums = products(false, key);
-        for (var i = 0; i < OWNED; i++) { totals[i] = join(totals[i], vec2f(score(sums[i], owned(i), key), 1)); }
+    for (var others = begin(group); others.x < others.y; others.x += 64) {
+        _ = absorb(score_block(others, thread), thread);
     }
-    // Indexing a copy lets the totals above stay in registers.
-    var shares = totals;
-    var of_keys = vec2f();
-    let count = min(OWNED, p.rows - first_owned);
-    for (var i = 0; i < count; i++) { of_keys = select(of_keys, team_join(shares[i], thread), thread == i); }
-    if thread < count {
-        let row = first_owned + thread;
-        let whole = join(of_keys, vec2f(sink(row), 1));
-        let pull = finish_row(row, exp_f32(sink(row) - whole.x) / whole.y);
-        totals_set4(4 * row_number(row), bitcast<vec4u>(vec4f(whole.x, 1 / whole.y, pull, 0)));
+    let of_keys = transpose(mat2x4f(highest, team_sum(total, thread)));
+    let row = first_owned + thread / 16 * 4 + thread % 16;
+    if thread % 16 >= 4 || row >= p.rows { return; }
+    let whole = join(of_keys[thread % 16], vec2f(sink(row), 1));
+    var pull = 0.0;
+    for (var at = 0; at < p.value_width; at += 4) {
+        pull += dot(out_features(out_offset(row), at), cotangent_features(cotangent_offset(row), at));
     }
-}
-
-fn join(a: vec2f, b: vec2f) -> vec2f {
-    let highest = max(a.x, b.x);
-    return vec2f(highest, a.y * exp_f32(a.x - highest) + b.y * exp_f32(b.x - highest));
+    put_sink_gradient(row, -exp_f32(sink(row) - whole.x) / whole.y * pull);
+    totals_set4(4 * row_number(row), bitcast<vec4u>(vec4f(whole.x, 1 / whole.y, pull, 0)));
 }

@@ -1,27 +1,40 @@
 // The operands of a convolution as matrices. A line of `patches` is a place of one image, and holds
 // what each tap meets in the other: the input, or the output if BACKWARD.
 
-fn coordinates(index: i32, middle: i32, last: i32) -> vec3i {
-    return vec3i(index / last / middle, index / last % middle, index % last);
+// The quotient and the remainder. Without signs they cost half as much.
+fn divide(a: i32, b: i32) -> vec2i {
+    let quotient = i32(u32(a) / u32(b));
+    return vec2i(quotient, a - quotient * b);
+}
+
+// The last RANK of three coordinates, and after them what is left of the index.
+fn coordinates(index: i32, lengths: vec3i) -> vec4i {
+    let last = divide(index, lengths.z);
+    if RANK < 2 { return vec4i(0, 0, last.yx); }
+    let middle = divide(last.x, lengths.y);
+    if RANK < 3 { return vec4i(0, middle.y, last.y, middle.x); }
+    let first = divide(middle.x, lengths.x);
+    return vec4i(first.y, middle.y, last.y, first.x);
 }
 
 // The offset of an element, or -1 for padding.
 fn patch_offset(line: i32, at: i32) -> i32 {
-    let places = p.places0 * p.places1 * p.places2;
-    let place = coordinates(line % places, p.places1, p.places2);
-    let tap = coordinates(at / p.depth, p.taps1, p.taps2);
+    const USED = vec3i(i32(RANK > 2), i32(RANK > 1), 1);
+    let place = coordinates(line, vec3i(p.places0, p.places1, p.places2));
+    let deep = divide(at, p.depth);
+    let tap = coordinates(deep.x, vec3i(p.taps0, p.taps1, p.taps2));
     let stride = vec3i(p.stride0, p.stride1, p.stride2);
-    let reach = tap * vec3i(p.dilation0, p.dilation1, p.dilation2) - vec3i(p.padding0, p.padding1, p.padding2);
-    let lengths = vec3i(p.lengths0, p.lengths1, p.lengths2);
-    var met = place * stride + reach;
-    var exists = (line < p.lines) & (tap.x < p.taps0);
-    if BACKWARD {
-        met = max(place - reach, vec3i()) / stride;
-        exists &= all(met * stride + reach == place);
+    let reach = tap.xyz * vec3i(p.dilation0, p.dilation1, p.dilation2) - USED * vec3i(p.padding0, p.padding1, p.padding2);
+    let lengths = select(vec3i(1), vec3i(p.lengths0, p.lengths1, p.lengths2), USED == vec3i(1));
+    var met = select(place.xyz * stride + reach, place.xyz - reach, BACKWARD);
+    var exists = (line < p.lines) & (tap.w == 0);
+    if DIVIDES {
+        met = vec3i(vec3u(max(met, vec3i())) / vec3u(stride));
+        exists &= all(met * stride + reach == place.xyz);
     }
-    exists &= all(met >= vec3i()) & all(met < lengths);
-    let position = ((line / places * lengths.x + met.x) * lengths.y + met.y) * lengths.z + met.z;
-    return select(-1, (position * p.batches + channel_group) * p.depth + at % p.depth, exists);
+    exists &= all(vec3u(met) < vec3u(lengths));
+    let position = ((place.w * lengths.x + met.x) * lengths.y + met.y) * lengths.z + met.z;
+    return select(-1, (position * p.batches + channel_group) * p.depth + deep.y, exists);
 }
 
 fn patches(line: i32, at: i32) -> vec4f {

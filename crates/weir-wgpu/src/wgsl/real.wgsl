@@ -28,6 +28,15 @@ fn narrow_float16(x: f32) -> u32 {
     return select(bits, 0x7e00u, is_nan(x)) | ((bitcast<u32>(x) >> 16u) & 0x8000u);
 }
 
+fn add_outer(sums: mat4x4f, rows: vec4f, columns: vec4f) -> mat4x4f {
+    return mat4x4f(
+        fma(vec4f(rows.x), columns, sums[0]),
+        fma(vec4f(rows.y), columns, sums[1]),
+        fma(vec4f(rows.z), columns, sums[2]),
+        fma(vec4f(rows.w), columns, sums[3]),
+    );
+}
+
 fn abs_f32(x: f32) -> f32 { return float(magnitude(x)); }
 fn neg_f32(x: f32) -> f32 { return float(bitcast<u32>(x) ^ 0x80000000u); }
 fn sign_f32(x: f32) -> f32 { return select(with_sign(1.0, x), 0.0, is_nan(x) || magnitude(x) == 0u); }

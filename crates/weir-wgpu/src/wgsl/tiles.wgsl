@@ -19,15 +19,6 @@ fn fetch(is_right: bool, line: i32, step: i32) -> mat4x4f {
     return mat4x4f(left(step, line), left(step + 1, line), left(step + 2, line), left(step + 3, line));
 }
 
-fn add_outer(sums: mat4x4f, rows: vec4f, columns: vec4f) -> mat4x4f {
-    return mat4x4f(
-        fma(vec4f(rows.x), columns, sums[0]),
-        fma(vec4f(rows.y), columns, sums[1]),
-        fma(vec4f(rows.z), columns, sums[2]),
-        fma(vec4f(rows.w), columns, sums[3]),
-    );
-}
-
 fn put_block(part: i32, batch: i32, row: i32, column: i32, sums: mat4x4f) {
     var rows = sums;
     for (var i = 0; i < 4; i++) { put(part, batch, row + i, column, rows[i]); }

@@ -1,0 +1,41 @@
+// Sums the others' features by the scores' gradients if BY_GRADIENTS, and else by the weights.
+
+fn totals_of(row: i32) -> vec4f { return bitcast<vec4f>(totals_get4(4 * row_number(row))); }
+
+// The columns of `totals` hold what `attention_totals.wgsl` found for each lane's row.
+fn weigh(column: vec4f, pulls: vec4f, other: i32, end: i32, own_totals: mat4x4f) -> vec4f {
+    var totals = own_totals;
+    if OWNS_KEYS {
+        let of_row = totals_of(min(other, end - 1));
+        totals = transpose(mat4x4f(of_row, of_row, of_row, of_row));
+    }
+    var weights = exp_quad(column - totals[0]) * totals[1];
+    if BY_GRADIENTS {
+        weights = select(weights * (pulls - totals[2]) * bitcast<f32>(p.scale), vec4f(), column == vec4f(HIDDEN));
+    }
+    return select(vec4f(), weights, other < end);
+}
+
+fn run(group: i32, thread: i32) {
+    let at = first_feature(group, thread);
+    var others = begin(group / SLICES);
+    var totals = mat4x4f();
+    if !OWNS_KEYS {
+        let rows = own_items(thread);
+        totals = transpose(mat4x4f(totals_of(rows.x), totals_of(rows.y), totals_of(rows.z), totals_of(rows.w)));
+    }
+    for (; others.x < others.y; others.x += 64) {
+        let block = score_block(others, thread);
+        var pulls = mat4x4f();
+        if BY_GRADIENTS { pulls = products(true, others, thread); }
+        let other = others.x + thread % 16;
+        let weights = mat4x4f(
+            weigh(block[0], pulls[0], other, others.y, totals),
+            weigh(block[1], pulls[1], other + 16, others.y, totals),
+            weigh(block[2], pulls[2], other + 32, others.y, totals),
+            weigh(block[3], pulls[3], other + 48, others.y, totals),
+        );
+        mix_in(weights, others, at, thread);
+    }
+    put_sums(at, thread);
+}

@@ -1,0 +1,77 @@
+// Scores in tiles of 64 by 64. Thread 16 * y + x has a block of them: its lane `i` is the owned
+// item 4 * y + i, and its column `j` the other item x + 16 * j.
+//
+// `own_quad` and `other_quad` read q and k, or with `second` the cotangent and v.
+
+var<workgroup> of_owned: array<vec4f, THREADS>;
+var<workgroup> of_others: array<vec4f, 2 * THREADS>;
+
+// A stride that spreads a tile's quads over the banks of `of_others`.
+const PADDED = 66;
+
+fn add_product(sums: vec4f, a: mat4x4f, b: vec4f) -> vec4f {
+    return fma(a[0], b.xxxx, fma(a[1], b.yyyy, fma(a[2], b.zzzz, fma(a[3], b.wwww, sums))));
+}
+
+// `others` is the range from the tile's first item on.
+fn products(second: bool, others: vec2i, thread: i32) -> mat4x4f {
+    let own = own_offset(second, owned(thread / 4));
+    let other = other_offset(second, min(others.x + thread / 4, others.y - 1));
+    let at = thread % 4 * 4;
+    var next = mat2x4f(own_quad(second, own, at), other_quad(second, other, at));
+    var sums = mat4x4f();
+    for (var done = 0; done < select(p.width, p.value_width, second); done += 16) {
+        of_owned[thread] = next[0];
+        of_others[thread % 4 * PADDED + thread / 4] = next[1];
+        workgroupBarrier();
+        next = mat2x4f(own_quad(second, own, done + 16 + at), other_quad(second, other, done + 16 + at));
+        for (var quad = 0; quad < 4; quad++) {
+            let y = thread / 16 * 16 + quad;
+            let x = thread % 16 + quad * PADDED;
+            let features = transpose(mat4x4f(of_owned[y], of_owned[y + 4], of_owned[y + 8], of_owned[y + 12]));
+            sums = mat4x4f(
+                add_product(sums[0], features, of_others[x]),
+                add_product(sums[1], features, of_others[x + 16]),
+                add_product(sums[2], features, of_others[x + 32]),
+                add_product(sums[3], features, of_others[x + 48]),
+            );
+        }
+        workgroupBarrier();
+    }
+    return sums;
+}
+
+fn own_items(thread: i32) -> vec4i {
+    return min(first_owned + thread / 16 * 4 + vec4i(0, 1, 2, 3), vec4i(owned_count() - 1));
+}
+
+// Items past the end get no weight.
+fn score_column(sums: vec4f, others: vec2i, j: i32, thread: i32) -> vec4f {
+    let wanted = others.x + thread % 16 + 16 * j;
+    let other = vec4i(min(wanted, others.y - 1));
+    let column = scores(sums, select(own_items(thread), other, OWNS_KEYS), select(other, own_items(thread), OWNS_KEYS));
+    return select(vec4f(-infinity()), column, wanted < others.y);
+}
+
+fn score_block(others: vec2i, thread: i32) -> mat4x4f {
+    let sums = products(false, others, thread);
+    return mat4x4f(
+        score_column(sums[0], others, 0, thread),
+        score_column(sums[1], others, 1, thread),
+        score_column(sums[2], others, 2, thread),
+        score_column(sums[3], others, 3, thread),
+    );
+}
+
+// For each of four rows, the highest score so far, and this thread's part of the total weight.
+var<private> highest = vec4f(HIDDEN);
+var<private> total: vec4f;
+
+// Adds a block of scores to those two, and gives its weights.
+fn absorb(block: mat4x4f, thread: i32) -> mat4x4f {
+    let top = max(highest, team_max(max(max(block[0], block[1]), max(block[2], block[3])), thread));
+    let weights = mat4x4f(exp_quad(block[0] - top), exp_quad(block[1] - top), exp_quad(block[2] - top), exp_quad(block[3] - top));
+    total = total * exp_quad(highest - top) + weights * vec4f(1);
+    highest = top;
+    return weights;
+}
