@@ -278,6 +278,17 @@ def test_a_checkpointed_module_can_be_used_again(device, outer):
     assert mx.allclose(gradients(nn.utils.checkpoint(layer)), gradients(layer), atol=1e-6)
 
 
+def test_draws_after_a_checkpoint_stay_lazy(device):
+    mx.random.seed(0)
+    mx.eval(mx.grad(mx.checkpoint(mx.sin))(mx.array(1.0)))
+    before = mx.get_active_memory()
+    draws, total = [mx.random.normal((256, 256)) for _ in range(100)], mx.array([0.0])
+    for _ in range(10_000):
+        total = total + 1
+    assert total.item() == 10_000
+    assert mx.get_active_memory() - before < draws[0].nbytes
+
+
 def test_checkpoint_lowers_the_peak(device):
     def block(a, w):
         for _ in range(8):

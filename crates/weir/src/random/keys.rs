@@ -83,6 +83,20 @@ pub fn set_state(key: Array) {
     replace(Key::Array(key));
 }
 
+/// A thread's state as it was. Unlike [`state`], it leaves a key that is on the host there.
+#[derive(Clone)]
+pub(crate) struct Snapshot(Key);
+
+impl Snapshot {
+    pub fn take() -> Snapshot {
+        Snapshot(current())
+    }
+
+    pub fn restore(self) {
+        replace(self.0);
+    }
+}
+
 /// The key for a seed.
 pub fn key(seed: u64) -> Result<Array> {
     Array::from_slice(&[(seed >> 32) as u32, seed as u32], &[2])

@@ -7,5 +7,6 @@ mod keys;
 mod real;
 
 pub use discrete::{Draws, bernoulli, categorical, permutation, randint, shuffle};
+pub(crate) use keys::Snapshot;
 pub use keys::{key, seed, set_state, split, state};
 pub use real::{gumbel, laplace, multivariate_normal, normal, truncated_normal, uniform};

@@ -1,7 +1,8 @@
 //! Trading time for memory: a function whose derivative runs it again.
 
 use super::{CustomRules, is_active, jvp, vjp, vmap, with_rules};
-use crate::{Array, Result, ops, random};
+use crate::random::Snapshot;
+use crate::{Array, Result, ops};
 use std::sync::Arc;
 
 /// A function that can be called again after its caller has returned.
@@ -13,7 +14,7 @@ pub fn checkpoint(function: SharedFunction, inputs: &[Array]) -> Result<Vec<Arra
     if !is_active() {
         return function(inputs);
     }
-    let rules = Recompute { function, random_state: random::state()? };
+    let rules = Recompute { function, random_state: Snapshot::take() };
     let constants = inputs.iter().map(ops::stop_gradient).collect::<Result<Vec<_>>>()?;
     let outputs = (rules.function)(&constants)?;
     with_rules(Arc::new(rules), inputs, outputs)
@@ -22,15 +23,15 @@ pub fn checkpoint(function: SharedFunction, inputs: &[Array]) -> Result<Vec<Arra
 #[derive(Clone)]
 struct Recompute {
     function: SharedFunction,
-    random_state: Array,
+    random_state: Snapshot,
 }
 
 impl Recompute {
     fn call(&self, inputs: &[Array]) -> Result<Vec<Array>> {
-        let later_state = random::state()?;
-        random::set_state(self.random_state.clone());
+        let later_state = Snapshot::take();
+        self.random_state.clone().restore();
         let outputs = (self.function)(inputs);
-        random::set_state(later_state);
+        later_state.restore();
         outputs
     }
 }
