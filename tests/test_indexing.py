@@ -123,3 +123,19 @@ def test_an_index_out_of_range_raises(device, index):
     with pytest.raises(IndexError):
         array[index] = 1
         array.tolist()
+
+
+@pytest.mark.parametrize("write", ["assign", "scatter"])
+def test_a_slice_keeps_its_values_when_it_is_used_after_a_write(device, rng, write):
+    data = rng.standard_normal((8, 40, 16)).astype(np.float32)
+    a, running, totals = mx.array(data) + 0, 0, []
+    for t in range(40):
+        part, begun = a[:, t].T, a[:, t].T * 2
+        a[:, t if write == "assign" else mx.array([t])] = -1
+        running = running + (begun - part)
+        totals.append(running)
+    del part, begun, running
+    totals = mx.stack(totals)
+    mx.eval(totals, a)
+    np.testing.assert_allclose(totals, np.cumsum(data.transpose(1, 2, 0), 0), atol=1e-5)
+    assert (a == -1).all()

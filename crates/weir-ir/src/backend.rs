@@ -157,6 +157,9 @@ pub trait Program: Send {
     /// About how much memory this keeps, for the plan cache's bound.
     fn footprint(&self) -> usize;
 
+    /// Says, before the first launch, which kernels may run beside all since the last that may not.
+    fn allow_overlaps(&mut self, _: &[bool]) {}
+
     /// Runs or queues some of the kernels. The runtime goes through a program in the same
     /// ranges each time, with one table for all of them; it may stop after any range.
     ///

@@ -21,6 +21,8 @@ pub(crate) struct Base {
     pub stored: bool,
     /// Whether a result is a view of it.
     pub kept: bool,
+    /// Whether a changed copy has been made, which takes its place if nothing reads it later.
+    pub superseded: bool,
     /// The node that it was made for.
     pub node: NodeId,
 }
@@ -68,6 +70,8 @@ pub(crate) struct Builder {
     pub faults: Vec<FaultSite>,
     /// How many large temporaries have been put in memory so far.
     pub large_temporaries: u32,
+    /// The tick at which a base was last superseded.
+    pub last_superseding: u32,
     /// The node that is being lowered.
     pub node: NodeId,
     addresses: HashMap<(BaseId, Offset), Word>,
@@ -83,6 +87,7 @@ impl Default for Builder {
             words: vec![WordSource::Faults],
             faults: Vec::new(),
             large_temporaries: 0,
+            last_superseding: 0,
             node: 0,
             addresses: HashMap::default(),
             ticks: 0,
@@ -98,6 +103,7 @@ impl Builder {
             origin,
             stored: false,
             kept: false,
+            superseded: false,
             node: self.node,
         });
         self.bases.len() - 1

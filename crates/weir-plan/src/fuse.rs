@@ -132,6 +132,13 @@ impl Fusion {
         self.groups[group].open = false;
     }
 
+    fn loads(&self, group: GroupId) -> impl Iterator<Item = BaseId> {
+        self.groups[group].size.exprs.iter().filter_map(|&id| match &self.exprs[id as usize].0 {
+            Expr::Load(from) => Some(from.base),
+            _ => None,
+        })
+    }
+
     fn intern(&mut self, expr: Expr, dtype: DType) -> ExprId {
         *self.known.entry((expr, dtype)).or_insert_with_key(|key| {
             self.exprs.push(key.clone());
@@ -236,8 +243,26 @@ impl Builder {
     /// Whether a kernel that uses `base` might load `other` to get it.
     pub fn may_load(&self, base: BaseId, other: BaseId) -> bool {
         let Origin::Fused(recipe) = &self.bases[base].origin else { return base == other };
-        let loads_other = |&expr: &ExprId| matches!(&self.fusion.exprs[expr as usize].0, Expr::Load(from) if from.base == other);
-        base == other || self.fusion.groups[recipe.group].size.exprs.iter().any(loads_other)
+        base == other || self.fusion.loads(recipe.group).any(|loaded| loaded == other)
+    }
+
+    /// Whether a group may run later than it does now, with one more member.
+    fn can_wait(&self, id: GroupId) -> bool {
+        let group = &self.fusion.groups[id];
+        let waited = group.holding_since.map_or(0, |since| self.large_temporaries - since);
+        let is_superseded = |base: BaseId| self.bases[base].superseded;
+        group.open
+            && waited <= MAX_WAIT
+            && (group.tick > self.last_superseding || !self.fusion.loads(id).any(is_superseded))
+    }
+
+    /// Whether a later use of `base` would make it stay in memory for that use alone.
+    pub fn costs_memory(&self, base: BaseId) -> bool {
+        let base = &self.bases[base];
+        match &base.origin {
+            Origin::Fused(recipe) => !base.kept && recipe.redo.is_none(),
+            origin => !base.kept && matches!(origin, Origin::Written),
+        }
     }
 
     /// Whether `op` could join its operand's group, but for the way that the group is split.
@@ -290,9 +315,8 @@ impl Builder {
         for operand in request.operands.iter().filter(|operand| operand.offset.is_zero()) {
             let Origin::Fused(recipe) = &self.bases[operand.base].origin else { continue };
             let group = &self.fusion.groups[recipe.group];
-            let waited = group.holding_since.map_or(0, |since| self.large_temporaries - since);
             let space = match (recipe.level, group.split) {
-                _ if !group.open || waited > MAX_WAIT => continue,
+                _ if !self.can_wait(recipe.group) => continue,
                 (Level::Row, Some(extent)) if request.count == extent.rows() => Space::Rows(extent),
                 _ if request.count == group.elements => Space::Elements,
                 _ => continue,

@@ -1,6 +1,6 @@
 //! Turns a graph into fused kernels, their order and their memory. It knows no device.
 //!
-//! [`plan`] lowers each node ([`lower`]) to a view, a member of a fused group ([`fuse`]) or a
+//! [`plan`] lowers each node ([`nodes`], [`lower`]) to a view, a member of a fused group ([`fuse`]) or a
 //! kernel of its own. It then drops what no result needs ([`emit`]) and places buffers
 //! ([`memory`]). Under pressure it trades time for memory ([`recompute`]).
 
@@ -15,6 +15,7 @@ mod gather_matmul;
 mod graph;
 mod lower;
 mod memory;
+mod nodes;
 mod plan;
 mod products;
 mod recompute;
@@ -22,6 +23,7 @@ mod siblings;
 #[cfg(test)]
 mod tests;
 mod view;
+mod waves;
 
 pub use free_ranges::FreeRanges;
 pub use graph::{Graph, Keep, Node, NodeId, Source};
@@ -36,8 +38,7 @@ use weir_ir::kernel::Kernel;
 pub fn plan(graph: &Graph, room: usize) -> (Vec<Kernel>, Plan) {
     let order: Vec<NodeId> = (0..graph.nodes.len() as NodeId).collect();
     let (mut kernels, mut plan) = plan_in_order(graph, &order);
-    let free_demand = recompute::demand(graph, &plan);
-    plan.demand = free_demand;
+    let free_demand = plan.demand;
     if free_demand > room {
         (kernels, plan) = recompute::fit(graph, order, kernels, plan, room);
     }
@@ -48,5 +49,6 @@ fn plan_in_order(graph: &Graph, order: &[NodeId]) -> (Vec<Kernel>, Plan) {
     let mut builder = builder::Builder::default();
     let kept = builder.lower_graph(graph, order);
     let steps = builder.live_steps();
-    memory::place(builder, steps, kept)
+    let (kernels, plan) = memory::place(builder, steps, kept);
+    (kernels, Plan { demand: recompute::demand(graph, &plan), ..plan })
 }

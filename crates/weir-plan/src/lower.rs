@@ -3,40 +3,18 @@
 use crate::builder::{Builder, Origin};
 use crate::fuse::FusedOp;
 use crate::plan::WordSource;
-use crate::siblings::gather_siblings;
 use crate::view::{Offset, Operand, View};
-use crate::{FaultSite, Graph, Keep, Node, NodeId, Source};
+use crate::{FaultSite, Node, NodeId};
 use smallvec::SmallVec;
 use weir_ir::kernel::{Extent, Gather, Index, Kernel, Scan, Scatter, Sort};
 use weir_ir::shape::{contiguous_strides, element_count};
 use weir_ir::{DType, Prim, ReduceOp, Scalar, ScatterOp, Strides};
 
-/// A kept view is copied if it shows at most a quarter of an allocation of this size or more.
+/// A view is worth copying if it shows at most a quarter of an allocation of this size or more.
 const MIN_PARENT_BYTES: usize = 4096;
 
 impl Builder {
-    /// Returns the view of each kept node.
-    pub fn lower_graph(&mut self, graph: &Graph, order: &[NodeId]) -> Vec<(NodeId, View)> {
-        let mut lowering = Lowering::new(graph);
-        let is_tail = scalar_tails(graph);
-        // A loss, summed whole, would close the group that its gradient's ops are about to join.
-        let mut put_off = Vec::new();
-        for id in gather_siblings(graph, order).into_iter().map(|id| id as usize) {
-            if is_tail[id] && lowering.must_wait(self, &graph.nodes[id]) {
-                put_off.push(id);
-                continue;
-            }
-            let steps_before = self.steps.len();
-            lowering.lower(self, id);
-            if self.steps.len() > steps_before {
-                put_off.drain(..).for_each(|id| lowering.lower(self, id));
-            }
-        }
-        put_off.into_iter().for_each(|id| lowering.lower(self, id));
-        lowering.kept
-    }
-
-    fn lower_op(
+    pub fn lower_op(
         &mut self,
         id: NodeId,
         node: &Node,
@@ -234,6 +212,7 @@ impl Builder {
         let copy = self.copy(view);
         self.store(copy.base);
         self.bases[copy.base].origin = Origin::Written;
+        (self.bases[view.base].superseded, self.last_superseding) = (true, self.tick());
         copy
     }
 
@@ -313,11 +292,15 @@ impl Builder {
         result
     }
 
-    fn keep(&mut self, view: &View) -> View {
+    /// Whether a view would hold much more memory than it shows.
+    pub fn would_pin(&self, view: &View) -> bool {
         let base = &self.bases[view.base];
         let shown: usize = view.moving_axes().iter().map(|&axis| view.shape[axis]).product();
-        let would_pin = base.bytes() >= MIN_PARENT_BYTES && shown <= base.elements / 4;
-        let view = if would_pin { self.compact(view) } else { view.clone() };
+        base.bytes() >= MIN_PARENT_BYTES && shown <= base.elements / 4
+    }
+
+    pub fn keep(&mut self, view: &View) -> View {
+        let view = if self.would_pin(view) { self.compact(view) } else { view.clone() };
         match self.bases[view.base].origin {
             Origin::Scalar(_) | Origin::Iota => self.store(view.base),
             // A fused result's group can stay open.
@@ -326,79 +309,6 @@ impl Builder {
         self.bases[view.base].kept = true;
         view
     }
-}
-
-/// What is known of each node of a graph.
-struct Lowering<'a> {
-    graph: &'a Graph,
-    views: Vec<Option<View>>,
-    /// An op's first argument, or an input's rank among inputs.
-    numbers: Vec<u32>,
-    kept: Vec<(NodeId, View)>,
-}
-
-impl Lowering<'_> {
-    fn new(graph: &Graph) -> Lowering<'_> {
-        let (mut inputs, mut arguments) = (0, 0);
-        let numbers = graph.nodes.iter().map(|node| {
-            let (counter, used) = match node.source {
-                Source::Input { .. } => (&mut inputs, 1),
-                Source::Op { word_count, .. } => (&mut arguments, u32::from(word_count)),
-            };
-            *counter += used;
-            *counter - used
-        });
-        let (numbers, views) = (numbers.collect(), vec![None; graph.nodes.len()]);
-        Lowering { graph, views, numbers, kept: Vec::new() }
-    }
-
-    fn must_wait(&self, builder: &Builder, node: &Node) -> bool {
-        node.inputs().iter().any(|&input| match (&self.views[input as usize], &node.source) {
-            (None, _) => true,
-            (Some(view), &Source::Op { prim: Prim::Reduce { start, end, .. }, .. }) => {
-                builder.is_split_otherwise(view.base, extent_of(&view.shape, start, end))
-            }
-            _ => false,
-        })
-    }
-
-    fn lower(&mut self, builder: &mut Builder, id: usize) {
-        let (node, number) = (&self.graph.nodes[id], self.numbers[id]);
-        builder.node = id as NodeId;
-        let view = match &node.source {
-            Source::Input { strides, storage_bytes, donated } => {
-                let origin = Origin::Input { rank: number as usize, donated: *donated };
-                let base = builder.add_base(node.dtype, storage_bytes / node.dtype.size(), origin);
-                View {
-                    base,
-                    shape: node.shape.clone(),
-                    strides: strides.clone(),
-                    offset: Offset::default(),
-                }
-            }
-            Source::Op { prim, inputs, .. } => {
-                let inputs: SmallVec<[&View; 4]> =
-                    inputs.iter().flat_map(|&input| &self.views[input as usize]).collect();
-                builder.lower_op(id as NodeId, node, prim, &inputs, number)
-            }
-        };
-        if node.keep != Keep::No {
-            self.kept.push((id as NodeId, builder.keep(&view)));
-        }
-        self.views[id] = Some(view);
-    }
-}
-
-/// Marks the single numbers from which only single numbers are made.
-fn scalar_tails(graph: &Graph) -> Vec<bool> {
-    let mut is_tail: Vec<bool> =
-        graph.nodes.iter().map(|node| element_count(&node.shape) == 1).collect();
-    for (id, node) in graph.nodes.iter().enumerate().rev() {
-        if !is_tail[id] {
-            node.inputs().iter().for_each(|&input| is_tail[input as usize] = false);
-        }
-    }
-    is_tail
 }
 
 pub(crate) fn extent_of(shape: &[usize], start: u8, end: u8) -> Extent {

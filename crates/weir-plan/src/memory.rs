@@ -3,7 +3,9 @@
 use crate::builder::{BaseId, Builder, Origin, Step};
 use crate::plan::WordSource;
 use crate::view::View;
+use crate::waves::Wave;
 use crate::{Buffer, FreeRanges, NodeId, Placed, Plan};
+use smallvec::SmallVec;
 use weir_ir::kernel::{Kernel, Op};
 
 const ALIGNMENT: usize = 256;
@@ -24,7 +26,9 @@ pub(crate) fn place(
     steps: Vec<Step>,
     kept: Vec<(NodeId, View)>,
 ) -> (Vec<Kernel>, Plan) {
-    let (mut slots, slot_of, kernels) = share_slots(&builder, steps);
+    let (mut slots, slot_of, steps) = share_slots(&builder, steps);
+    let overlaps = form_waves(&mut slots, &slot_of, &steps);
+    let kernels = steps.into_iter().map(|(_, step)| step.kernel).collect();
     let mut new_buffers = Vec::new();
     for slot in slots.iter_mut().filter(|slot| slot.is_result && slot.buffer == Buffer::None) {
         slot.buffer = Buffer::New(new_buffers.len());
@@ -48,17 +52,16 @@ pub(crate) fn place(
         WordSource::Address(base, offset) => WordSource::Address(buffer_of(base), offset),
     });
     let (words, faults) = (words.collect(), builder.faults);
-    (
-        kernels,
-        Plan { scratch_bytes, new_buffers, results, faults, temporaries, words, ..Plan::default() },
-    )
+    let plan = Plan { scratch_bytes, new_buffers, results, faults, words, ..Plan::default() };
+    (kernels, Plan { temporaries, overlaps, ..plan })
 }
 
 /// Writes in place where a step is the last to read a base, and drops the copies that this spares.
+/// Each step that is left comes with its number.
 fn share_slots(
     builder: &Builder,
     steps: Vec<Step>,
-) -> (Vec<Slot>, Vec<Option<usize>>, Vec<Kernel>) {
+) -> (Vec<Slot>, Vec<Option<usize>>, Vec<(usize, Step)>) {
     let bases = &builder.bases;
     let mut last_use = vec![0; bases.len()];
     for (index, step) in steps.iter().enumerate() {
@@ -75,7 +78,7 @@ fn share_slots(
         }
     }
     let mut overwritten = vec![false; bases.len()];
-    let mut kernels = Vec::with_capacity(steps.len());
+    let mut left = Vec::with_capacity(steps.len());
     for (index, step) in steps.into_iter().enumerate() {
         let mut is_spared = false;
         for &written in &step.writes {
@@ -108,10 +111,29 @@ fn share_slots(
             slots[slot].is_result = bases[written].kept;
         }
         if !is_spared {
-            kernels.push(step.kernel);
+            left.push((index, step));
         }
     }
-    (slots, slot_of, kernels)
+    (slots, slot_of, left)
+}
+
+/// Whether each step joins the wave before it. What a wave writes is alive from the wave's start.
+fn form_waves(slots: &mut [Slot], slot_of: &[Option<usize>], steps: &[(usize, Step)]) -> Vec<bool> {
+    let mut wave = Wave::default();
+    let joins = steps.iter().map(|(index, step)| {
+        let [reads, writes] = [&step.reads[..], &step.writes].map(|bases| {
+            SmallVec::<[usize; 8]>::from_iter(bases.iter().filter_map(|&base| slot_of[base]))
+        });
+        let new = writes.iter().map(|&slot| &slots[slot]).filter(|slot| slot.life.start() == index);
+        let bytes = new.map(|slot| slot.bytes).fold(0, usize::saturating_add);
+        let joins = wave.admit(*index, &reads, &writes, bytes);
+        for slot in writes {
+            let life = &mut slots[slot].life;
+            *life = wave.start.min(*life.start())..=*life.end();
+        }
+        joins
+    });
+    joins.collect()
 }
 
 fn is_plain_copy(kernel: &Kernel) -> bool {

@@ -16,6 +16,8 @@ pub struct Plan {
     pub faults: Vec<FaultSite>,
     /// The values in the scratch area when that is fullest, with their bytes.
     pub temporaries: Vec<(NodeId, usize)>,
+    /// For each kernel, whether it may run beside those since the last one that may not.
+    pub overlaps: Vec<bool>,
     pub(crate) words: Vec<WordSource<Buffer>>,
     /// The room that it needs, and that it would need if it computed nothing again.
     pub(crate) demand: usize,

@@ -21,18 +21,16 @@ struct Candidate {
     order: Vec<NodeId>,
     kernels: Vec<Kernel>,
     plan: Plan,
-    /// Its memory, with a share for the later work that reads what it saves.
-    demand: usize,
 }
 
 impl Candidate {
     fn new(graph: Graph, order: Vec<NodeId>) -> Candidate {
         let (kernels, plan) = crate::plan_in_order(&graph, &order);
-        let demand = demand(&graph, &plan);
-        Candidate { graph, order, kernels, plan, demand }
+        Candidate { graph, order, kernels, plan }
     }
 }
 
+/// A plan's memory, with a share for the later work that reads what it saves.
 pub(crate) fn demand(graph: &Graph, plan: &Plan) -> usize {
     let saved = graph.nodes.iter().filter(|node| node.keep == Keep::IfRoom);
     plan.bytes().saturating_add(saved.map(own_bytes).fold(0, usize::saturating_add) / 2)
@@ -56,9 +54,9 @@ pub(crate) fn fit(
     plan: Plan,
     room: usize,
 ) -> (Vec<Kernel>, Plan) {
-    let mut best = Candidate { graph: graph.clone(), order, kernels, demand: plan.demand, plan };
+    let mut best = Candidate { graph: graph.clone(), order, kernels, plan };
     for round in 0..=MAX_ROUNDS {
-        if best.demand <= room {
+        if best.plan.demand <= room {
             break;
         }
         let timeline = Timeline::of(&best);
@@ -69,13 +67,14 @@ pub(crate) fn fit(
             timeline.search(peak, room, |dropped| timeline.compute_again(dropped, peak))
         };
         match leaner {
-            Some(leaner) if leaner.demand <= room.max(best.demand / 10 * 9) => best = leaner,
+            Some(leaner) if leaner.plan.demand <= room.max(best.plan.demand / 10 * 9) => {
+                best = leaner
+            }
             _ if round > 0 => break,
             _ => {}
         }
     }
-    best.plan.is_leanest = best.demand > room;
-    best.plan.demand = best.demand;
+    best.plan.is_leanest = best.plan.demand > room;
     (best.kernels, best.plan)
 }
 
@@ -182,11 +181,11 @@ impl<'a> Timeline<'a> {
             let ends = self.segment_ends(peak, count);
             Some((dropping(&ends)?, ends))
         });
-        let (mut best, ends) = tried.min_by_key(|(candidate, _)| candidate.demand)?;
+        let (mut best, ends) = tried.min_by_key(|(candidate, _)| candidate.plan.demand)?;
         let (mut too_few, mut enough) = (0, ends.len());
-        while best.demand <= room && too_few + 1 < enough {
+        while best.plan.demand <= room && too_few + 1 < enough {
             let middle = too_few.midpoint(enough);
-            match dropping(&ends[..middle]).filter(|candidate| candidate.demand <= room) {
+            match dropping(&ends[..middle]).filter(|candidate| candidate.plan.demand <= room) {
                 Some(candidate) => (best, enough) = (candidate, middle),
                 None => too_few = middle,
             }

@@ -145,6 +145,19 @@ fn updating_a_row_from_itself_touches_only_that_row() {
 }
 
 #[test]
+fn a_row_that_is_read_after_a_write_does_not_make_that_copy_the_rest() {
+    let mut graph = Graph::default();
+    let (x, steps) = (graph.input(&MATRIX, true), || [1, 1][..].into());
+    let [row, other] =
+        [(); 2].map(|()| graph.op(Prim::Slice { steps: steps() }, &[x], &[1, COLUMNS]));
+    let begun = graph.exp(other);
+    let zeros = graph.op(Prim::Full, &[], &[1, COLUMNS]);
+    let y = graph.op(Prim::SliceUpdate { steps: steps() }, &[x, zeros], &MATRIX);
+    let later = graph.sub(row, begun);
+    assert_eq!(graph.keeping(&[y, later]).1.results[0].buffer, Buffer::Input(0));
+}
+
+#[test]
 fn a_small_slice_is_copied_out_and_a_large_one_is_a_view() {
     for (rows, buffer) in [(1, Buffer::New(0)), (ROWS / 2, Buffer::Input(0))] {
         let mut graph = Graph::default();
@@ -225,4 +238,41 @@ fn a_plan_suits_the_room_that_it_was_made_for() {
     for room in (1..50).map(|matrices| matrices * MATRIX_BYTES) {
         assert!(crate::plan(&graph, room).1.suits(room), "{room}");
     }
+}
+
+#[test]
+fn the_gradient_of_a_relu_reads_its_result() {
+    let mut graph = Graph::default();
+    let (mut x, zero) = (graph.input(&MATRIX, false), graph.op(Prim::Full, &[], &[]));
+    let mut layers = Vec::new();
+    for _ in 0..20 {
+        let product = graph.times_square(x);
+        x = graph.op(Prim::Binary(BinaryOp::Max), &[product, zero], &MATRIX);
+        layers.push([product, x]);
+    }
+    for &[product, result] in layers.iter().rev() {
+        let mask = graph.op(Prim::Binary(BinaryOp::Lt), &[zero, product], &MATRIX);
+        let masked = graph.op(Prim::Select, &[mask, x, result], &MATRIX);
+        x = graph.times_square(masked);
+    }
+    assert!(graph.keeping(&[x]).1.scratch_bytes <= 22 * MATRIX_BYTES);
+}
+
+#[test]
+fn kernels_overlap_only_where_they_share_no_memory() {
+    let mut graph = Graph::default();
+    let x = graph.input(&MATRIX, true);
+    let first = graph.times_square(x);
+    let [second, beside_it] = [first, x].map(|operand| graph.times_square(operand));
+    let last = [second, beside_it].map(|operand| graph.times_square(operand));
+    let over_the_input = graph.exp(x);
+    let (_, plan) = graph.keeping(&[last[0], last[1], over_the_input]);
+    assert_eq!(plan.overlaps, [false, false, true, false, true, true]);
+    // `beside_it` cannot take the place of `first`, which its neighbour still reads.
+    assert_eq!(plan.scratch_bytes, 3 * MATRIX_BYTES);
+
+    let mut graph = Graph::default();
+    let x = graph.input(&MATRIX, true);
+    let results = [graph.times_square(x), graph.exp(x)];
+    assert_eq!(graph.keeping(&results).1.overlaps, [false, false]);
 }

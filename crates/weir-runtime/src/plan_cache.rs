@@ -84,7 +84,8 @@ impl PlanCache {
             kernels.iter().for_each(|kernel| eprintln!("  {kernel}"));
         }
         let ranges = portions(&kernels, work_per_range(device));
-        let program = backend.prepare(kernels)?;
+        let mut program = backend.prepare(kernels)?;
+        program.allow_overlaps(&plan.overlaps);
         let bytes = size_of::<weir_plan::Node>() * graph.nodes.capacity()
             + plan.footprint()
             + program.footprint();

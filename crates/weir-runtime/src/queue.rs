@@ -34,6 +34,14 @@ impl Queue {
     pub fn has_passed(&self, fence: Fence) -> bool {
         self.in_flight.front().is_none_or(|oldest| oldest.fence > fence)
     }
+
+    fn oldest_if_full(&self, device: Device) -> Option<Fence> {
+        let work = self.in_flight.iter().map(|portion| portion.work).fold(0, u64::saturating_add);
+        let count = self.in_flight.len();
+        let is_full = count >= QUEUE_DEPTH.get()
+            || count >= 2 && work >= MAX_FULL_RANGES * work_per_range(device);
+        self.in_flight.front().filter(|_| is_full).map(|oldest| oldest.fence)
+    }
 }
 
 /// On a device with a queue, the caller holds the engine's lock.
@@ -60,20 +68,11 @@ impl Engine {
 
     /// The fence to wait for before more is queued, if the queue is full.
     pub fn backlog(&mut self, device: Device) -> Result<Option<Fence>> {
-        let is_full = |queue: &Queue| {
-            let work = queue
-                .in_flight
-                .iter()
-                .fold(0, |sum: u64, portion| sum.saturating_add(portion.work));
-            let count = queue.in_flight.len();
-            count >= QUEUE_DEPTH.get()
-                || count >= 2 && work >= MAX_FULL_RANGES * work_per_range(device)
-        };
-        if is_full(&self.queues[device as usize]) {
-            self.retire(device)?;
+        if self.queues[device as usize].oldest_if_full(device).is_none() {
+            return Ok(None);
         }
-        let queue = &self.queues[device as usize];
-        Ok(queue.in_flight.front().filter(|_| is_full(queue)).map(|oldest| oldest.fence))
+        self.retire(device)?;
+        Ok(self.queues[device as usize].oldest_if_full(device))
     }
 
     /// Finishes the launches whose commands have run. It does not wait.
