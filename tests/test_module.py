@@ -115,6 +115,32 @@ def test_copies_are_whole_and_apart(duplicate):
     assert values(twin) != values(original)
 
 
+def test_a_subclass_may_act_as_a_list():
+    class Layers(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = [nn.PReLU()]
+
+        def __getitem__(self, place):
+            return self.layers[place]
+
+        def __contains__(self, layer):
+            return any(layer is own for own in self.layers)
+
+    layers = Layers()
+    assert layers[0] in layers
+    assert values(layers) == {"layers": [{"weight": [0.25]}]}
+
+
+@pytest.mark.parametrize("name", ["valid_parameter_filter", "trainable_parameter_filter"])
+def test_a_subclass_may_choose_its_parameters(name):
+    def run(lib, names):
+        chooser = type("Chooser", (lib.nn.Linear,), {name: lambda _, __, key, ___: key != "bias"})
+        return chooser(2, 2).parameters(), chooser(2, 2).trainable_parameters()
+
+    check_against_mlx(run)
+
+
 def test_an_error_inside_a_property_is_not_hidden():
     class Broken(nn.Module):
         @property

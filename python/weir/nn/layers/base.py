@@ -11,6 +11,7 @@ import weir.core as mx
 from weir.utils import tree_flatten, tree_unflatten
 
 _Filter = Callable[["Module", str, Any], bool]
+_ABSENT = object()
 _CONTAINERS = (dict, list)
 _STATE_TYPES = (mx.array, dict, list, tuple)
 
@@ -53,8 +54,9 @@ class Module(dict[str, Any]):
         return f"{type(self).__name__}({self._extra_repr()}{body})"
 
     def __getattr__(self, key: str) -> Any:
-        if key in self:
-            return self[key]
+        # A subclass may give `[]` and `in` meanings of its own, as a list of layers does.
+        if (value := dict.get(self, key, _ABSENT)) is not _ABSENT:
+            return value
         # Looking again raises the true error, which may come from inside a property.
         return object.__getattribute__(self, key)
 
@@ -63,7 +65,7 @@ class Module(dict[str, Any]):
             object.__setattr__(self, key, val)
             self.pop(key, None)
             return
-        if key not in self and hasattr(self, key):
+        if not dict.__contains__(self, key) and hasattr(self, key):
             object.__delattr__(self, key)
         self[key] = val
 
@@ -150,10 +152,14 @@ class Module(dict[str, Any]):
 
     def parameters(self) -> dict[str, Any]:
         """The parameters of this module and all below it, as nested dicts and lists."""
+        if self.valid_parameter_filter is not Module.valid_parameter_filter:
+            return self.filter_and_map(self.valid_parameter_filter)
         return _parameters(self, skip_frozen=False)
 
     def trainable_parameters(self) -> dict[str, Any]:
         """Like `parameters`, without the frozen ones."""
+        if self.trainable_parameter_filter is not Module.trainable_parameter_filter:
+            return self.filter_and_map(self.trainable_parameter_filter)
         return _parameters(self, skip_frozen=True)
 
     def children(self) -> dict[str, Any]:
@@ -257,7 +263,7 @@ def _map_items(container: Any, fn: Callable[[Any, Any], Any]) -> Any:
 
 
 def _parameters(module: Module, skip_frozen: bool) -> dict[str, Any]:
-    """What `filter_and_map` gives with a parameter filter, but fast: every step calls it."""
+    """What `filter_and_map` gives with a filter of `Module`'s, but fast: every step calls it."""
     frozen = module._no_grad if skip_frozen else ()
     found: dict[str, Any] = {}
     for key, value in module.items():
