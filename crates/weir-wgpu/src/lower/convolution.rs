@@ -69,7 +69,16 @@ impl Lowering {
         let strides = if result == Role::Weights { [m * n, n, 1] } else { [n, groups * n, 1] };
         let strides = strides.iter().map(|&stride| stride as isize).collect();
         let out = Access { address: convolve.out, dtype: convolve.dtype, strides };
-        let product = Product { batches: groups, m, n, k, along_sum, out, has_finish: false };
+        let product = Product {
+            batches: groups,
+            m,
+            n,
+            k,
+            along_sum,
+            out,
+            has_finish: false,
+            packed_run: None,
+        };
         self.product("conv", shader, product)
     }
 }

@@ -49,16 +49,16 @@ impl Lowering {
         );
         let (out, along_sum) = (dense(product.out, [picks, m, n]), [true, transposed]);
         let op = if product.packing.is_some() { "quantized_matmul" } else { "gather_mm" };
-        self.product(
-            op,
-            shader,
-            Product { batches: picks, m, n, k, along_sum, out, has_finish: true },
-        )
+        let packed_run = product.packing.as_ref().filter(|_| transposed);
+        let packed_run = packed_run.map(|it| if it.format.bits % 2 == 0 { 16 } else { 32 });
+        let product =
+            Product { batches: picks, m, n, k, along_sum, out, has_finish: true, packed_run };
+        self.product(op, shader, product)
     }
 }
 
 impl Shader {
-    /// Defines `right`, which decodes four weights of the `chosen` matrix.
+    /// Defines `right`, which decodes four weights of the `chosen` matrix; see `packed.wgsl`.
     fn packed(&mut self, codes: &Access, packing: &Packing, [matrices, lines, length]: [usize; 3]) {
         let Format { mode, bits, group_size } = packing.format;
         let groups = length / usize::from(group_size);
@@ -79,35 +79,27 @@ impl Shader {
         if let Some(biases) = &packing.biases {
             read("biases", biases, groups);
         }
-        let decoded = |decode: &str, scale: &str| {
+        let of_group = |name: &str| format!("{name}(line, group)");
+        let coded = |decode: &str, scale: &str| {
             let lanes = [0, 1, 2, 3].map(|lane| format!("decode_{decode}(quad[{lane}])"));
-            format!("vec4f({}) * decode_{scale}(scales(line, group))", lanes.join(", "))
+            let factors = format!("decode_{scale}({}), 0", of_group("scales"));
+            (factors, format!("vec4f({}) * of_group.x", lanes.join(", ")))
         };
-        let weights = match mode {
-            Mode::Mxfp4 => decoded("e2m1", "e8m0"),
-            Mode::Mxfp8 => decoded("e4m3", "e8m0"),
-            Mode::Nvfp4 => decoded("e2m1", "e4m3"),
+        let (factors, weights) = match mode {
+            Mode::Mxfp4 => coded("e2m1", "e8m0"),
+            Mode::Mxfp8 => coded("e4m3", "e8m0"),
+            Mode::Nvfp4 => coded("e2m1", "e4m3"),
             _ => {
-                let [scale, bias] = ["scales(line, group)", "biases(line, group)"]
-                    .map(|bits| widen(packing.scales.dtype, bits));
-                format!("fma(vec4f(quad), vec4f({scale}), vec4f({bias}))")
+                let factors =
+                    ["scales", "biases"].map(|it| widen(packing.scales.dtype, &of_group(it)));
+                (factors.join(", "), "fma(vec4f(quad), of_group.xxxx, of_group.yyyy)".into())
             }
         };
+        self.function("factors(line: i32, group: u32) -> vec2f", format!("vec2f({factors})"));
+        self.function("decode(quad: vec4u, of_group: vec2f) -> vec4f", weights);
         self.numbers([("lines", lines), ("length", length)]);
-        self.line(format!(
-            "const BITS = {bits}u;
-            fn right(any_line: i32, any_at: i32) -> vec4f {{
-                let line = min(any_line, p.lines - 1);
-                let at = u32(min(any_at, p.length - 4));
-                let group = at / {group_size}u;
-                let shift = at * BITS % 32u;
-                var word = codes(line, at * BITS / 32u) >> shift;
-                if 8u % BITS != 0u && shift + 4u * BITS > 32u {{
-                    word |= codes(line, at * BITS / 32u + 1u) << (32u - shift);
-                }}
-                let quad = (vec4u(word) >> (vec4u(0, 1, 2, 3) * BITS)) & vec4u((1u << BITS) - 1u);
-                return select(vec4f(), {weights}, (any_line < p.lines) & (any_at < p.length));
-            }}"
-        ));
+        self.constant("BITS", format!("{bits}u"));
+        self.constant("GROUP", format!("{group_size}u"));
+        self.source.templates.push(include_str!("../wgsl/packed.wgsl"));
     }
 }

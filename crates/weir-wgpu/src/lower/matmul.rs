@@ -69,7 +69,8 @@ impl Lowering {
         let batch_stride = if rank == 0 { 0 } else { out.strides[rank - 1] };
         let out = Access { strides: [batch_stride, out.strides[rank], 1][..].into(), ..out };
         let (batches, has_finish) = (element_count(&matmul.batch), matmul.addend.is_some());
-        self.product("matmul", shader, Product { batches, m, n, k, along_sum, out, has_finish })
+        let product = Product { batches, m, n, k, along_sum, out, has_finish, packed_run: None };
+        self.product("matmul", shader, product)
     }
 
     /// `dim` counts the batch, the rows and the columns.

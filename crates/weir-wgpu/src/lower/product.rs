@@ -31,6 +31,8 @@ pub struct Product {
     pub out: Access,
     /// Whether the shader defines `finish(sums, is_first_part, row, column)`.
     pub has_finish: bool,
+    /// For weights that are packed along the sum, how many fill whole words and share their factors.
+    pub packed_run: Option<usize>,
 }
 
 /// Whether tiles would be mostly empty. The left operand's lines must then run along the sum.
@@ -61,12 +63,14 @@ impl Shader {
 
 impl Lowering {
     pub(super) fn product(&mut self, op: &str, mut shader: Shader, product: Product) -> Result<()> {
-        let Product { batches, m, n, k, along_sum, out, has_finish } = product;
+        let Product { batches, m, n, k, along_sum, out, has_finish, packed_run } = product;
         shader.numbers([("batches", batches), ("m", m), ("n", n), ("k", k)]);
         shader.constant("LEFT_ALONG_SUM", along_sum[0]);
         shader.constant("RIGHT_ALONG_SUM", along_sum[1]);
         let (workgroups, chunk) = match is_thin(m, n) && along_sum[0] {
-            true => self.thin(&mut shader, batches * m * n.div_ceil(4), k, along_sum[1]),
+            true => {
+                self.thin(&mut shader, batches * m * n.div_ceil(4), k, along_sum[1], packed_run)
+            }
             false => tiles(&mut shader, batches, [m, n, k]),
         };
         shader.number("chunk", chunk);
@@ -103,15 +107,29 @@ impl Lowering {
     }
 
     /// Returns the workgroups, and the steps in a part of the sum.
-    fn thin(&self, shader: &mut Shader, quads: usize, k: usize, along_sum: bool) -> (usize, usize) {
+    fn thin(
+        &self,
+        shader: &mut Shader,
+        quads: usize,
+        k: usize,
+        along_sum: bool,
+        packed_run: Option<usize>,
+    ) -> (usize, usize) {
+        let (turn, terms) = match packed_run {
+            Some(run) => {
+                shader.constant("RUN", run);
+                (run, include_str!("../wgsl/thin_packed.wgsl"))
+            }
+            None => (8, include_str!("../wgsl/thin_quads.wgsl")),
+        };
         // A larger team than it takes to fill the device only has more to combine.
         let filling = (ENOUGH_GROUPS * THREADS).div_ceil(quads).next_power_of_two();
         let most = if along_sum { filling.clamp(32, THREADS) } else { 32 };
         let team =
-            Team::new(k.div_ceil(8).next_power_of_two().min(most), along_sum, &self.abilities);
+            Team::new(k.div_ceil(turn).next_power_of_two().min(most), along_sum, &self.abilities);
         shader.constant("TEAM", team.size);
         shader.team_sum(team);
-        shader.source.templates.push(include_str!("../wgsl/thin.wgsl"));
+        shader.source.templates.extend([terms, include_str!("../wgsl/thin.wgsl")]);
         let unit = 32 * team.size;
         let chunk = chunk(k, quads.div_ceil(team.in_workgroup()), unit, 4 * LONGEST_CHUNK);
         ((quads * k.div_ceil(chunk)).div_ceil(team.in_workgroup()), chunk)

@@ -1,11 +1,5 @@
 // A product with few rows or columns. A team of threads shares the sums of one quad of the result.
-
-fn terms(row: i32, column: i32, step: i32) -> vec4f {
-    if RIGHT_ALONG_SUM {
-        return left(row, step) * mat4x4f(right(column, step), right(column + 1, step), right(column + 2, step), right(column + 3, step));
-    }
-    return mat4x4f(right(step, column), right(step + 1, column), right(step + 2, column), right(step + 3, column)) * left(row, step);
-}
+// `terms` gives those of TURN steps, which lie in runs of RUN.
 
 fn run(group: i32, thread: i32) {
     // Neighbouring threads read neighbouring memory.
@@ -21,8 +15,8 @@ fn run(group: i32, thread: i32) {
 
     var sums = vec4f();
     let end = min(p.k, (part + 1) * p.chunk);
-    for (var step = part * p.chunk + 4 * member; step < end; step += 8 * TEAM) {
-        sums += terms(row, column, step) + terms(row, column, step + 4 * TEAM);
+    for (var step = part * p.chunk + RUN * member; step < end; step += TURN * TEAM) {
+        sums += terms(row, column, step);
     }
     sums = team_sum(sums, thread);
     if member == 0 && part * p.chunk < p.k { put(part, batch, row, column, sums); }
