@@ -127,6 +127,7 @@ CASES = [
     Case(80, 80, width=80, value_width=40, dtype="float16", mask="causal"),
     Case(80, 80, width=128, value_width=128, dtype="bfloat16", mask="causal"),
     Case(70, 40, width=256, value_width=256),
+    Case(2, 40, width=256, value_width=132, mask="causal", sinks=True),
     Case(9, 12, width=300, value_width=8),
     Case(9, 12, heads=4, dtype="float64", mask="causal", window=5, sinks=True),
 ]
