@@ -12,6 +12,7 @@ use weir_runtime::{HostOp, Value};
 pub struct Array(pub(crate) Value);
 
 impl Array {
+    /// The length of each axis.
     pub fn shape(&self) -> &[usize] {
         if self.0.is_abstract() {
             transforms::note_shape_read();
@@ -25,10 +26,12 @@ impl Array {
         self.0.shape()
     }
 
+    /// The type of the elements.
     pub fn dtype(&self) -> DType {
         self.0.dtype()
     }
 
+    /// The number of axes.
     pub fn ndim(&self) -> usize {
         self.0.shape().len()
     }
@@ -38,6 +41,7 @@ impl Array {
         self.shape().iter().product()
     }
 
+    /// Bytes in all the elements.
     pub fn nbytes(&self) -> usize {
         self.size() * self.dtype().size()
     }

@@ -42,6 +42,7 @@ pub fn check(device: Device) -> Result<()> {
     weir_runtime::probe(device)
 }
 
+/// The name, architecture and memory of a device.
 pub fn info(device: Device) -> Result<DeviceInfo> {
     weir_runtime::device_info(device)
 }
@@ -108,6 +109,7 @@ pub fn thread_count() -> usize {
     weir_runtime::thread_count()
 }
 
+/// Sets [`thread_count`] for the whole process.
 pub fn set_thread_count(count: usize) {
     weir_runtime::set_thread_count(count);
 }

@@ -2,6 +2,18 @@
 //!
 //! Ops record work and return at once. The work runs when a value is read, or when enough of it
 //! has gathered, so a loop needs no call to [`eval`].
+//!
+//! ```
+//! use weir::{Array, ops};
+//!
+//! let x = Array::from_slice(&[1.0f32, 2.0, 3.0], &[3])?;
+//! let slopes = weir::grad(|x| ops::sum(&ops::square(&x[0])?, None, false), &[x])?;
+//! assert_eq!(slopes[0].to_vec::<f32>()?, [2.0, 4.0, 6.0]);
+//! # Ok::<(), weir::Error>(())
+//! ```
+//!
+//! Most functions are in [`ops`], under MLX's names. `examples/fit.rs` trains a small network.
+//! Add the crate to a project with `cargo add weir --git URL`, and build with `--release`.
 
 mod array;
 pub mod device;

@@ -48,6 +48,7 @@ impl Group {
         self.0.as_ref().map_or(0, |joined| joined.rank)
     }
 
+    /// The number of members.
     pub fn size(&self) -> usize {
         self.0.as_ref().map_or(1, |joined| joined.size)
     }

@@ -41,6 +41,7 @@ impl Format {
         }
     }
 
+    /// The format that has this [`Format::extension`].
     pub fn from_extension(extension: &str) -> Option<Format> {
         let formats = [Format::Npy, Format::Npz, Format::Safetensors, Format::Gguf];
         formats.into_iter().find(|format| format.extension() == extension)

@@ -131,7 +131,7 @@ pub fn slice(a: &Array, starts: &Array, axes: &[isize], size: &[usize]) -> Resul
     unpermute(&if indices.is_empty() { band } else { gather(&band, 0, &indices)? }, &order)
 }
 
-/// `a` with `update` written at the block that [`slice`] would read. Leading axes that `update`
+/// `a` with `update` written at the block that [`slice()`] would read. Leading axes that `update`
 /// lacks are written whole, unless they have a start.
 pub fn slice_update(a: &Array, update: &Array, starts: &Array, axes: &[isize]) -> Result<Array> {
     let missing = a.ndim().saturating_sub(update.ndim());
