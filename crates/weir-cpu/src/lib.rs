@@ -24,3 +24,4 @@ pub use backend::open;
 pub use chunks::{share_chunks, try_share_chunks};
 pub use pool::{set_thread_count, thread_count};
 pub use simd::vectorized;
+pub use system::trim_heap;

@@ -80,6 +80,11 @@ impl Plan {
         self.new_buffers.iter().copied().fold(self.scratch_bytes, usize::saturating_add)
     }
 
+    /// Whether it was chosen among many, to fit into less room than the plain plan takes.
+    pub fn was_searched_for(&self) -> bool {
+        self.free_demand > self.planned_room
+    }
+
     /// Whether planning again for `room` would gain little.
     pub fn suits(&self, room: usize) -> bool {
         let could_be_faster = room >= self.free_demand || room / 5 * 4 > self.planned_room;

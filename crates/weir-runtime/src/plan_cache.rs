@@ -86,6 +86,10 @@ impl PlanCache {
         let ranges = portions(&kernels, work_per_range(device));
         let mut program = backend.prepare(kernels)?;
         program.allow_overlaps(&plan.overlaps);
+        if plan.was_searched_for() {
+            // Memory is short, and the other candidates took megabytes.
+            weir_cpu::trim_heap();
+        }
         let bytes = size_of::<weir_plan::Node>() * graph.nodes.capacity()
             + plan.footprint()
             + program.footprint();
