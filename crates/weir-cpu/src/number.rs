@@ -12,6 +12,8 @@ pub trait Number: Copy + PartialEq + Send + Sync + 'static {
     fn plus(self, other: Self) -> Self;
     fn times(self, other: Self) -> Self;
     fn less(self, other: Self) -> bool;
+    /// This number, or a NaN if `other` is one.
+    fn or_nan(self, other: Self) -> Self;
 
     #[inline(always)]
     #[expect(clippy::eq_op)]
@@ -23,19 +25,26 @@ pub trait Number: Copy + PartialEq + Send + Sync + 'static {
     #[inline(always)]
     fn larger(self, other: Self) -> Self {
         let larger = if other.less(self) { self } else { other };
-        if self.is_unordered() { self } else { larger }
+        larger.or_nan(self)
     }
 
     /// NaN if either is; `other` on a tie.
     #[inline(always)]
     fn smaller(self, other: Self) -> Self {
         let smaller = if self.less(other) { self } else { other };
-        if self.is_unordered() { self } else { smaller }
+        smaller.or_nan(self)
     }
 }
 
 macro_rules! number {
-    ($($type:ty),*: $constants:expr, |$a:ident, $b:ident| $plus:expr, $times:expr, $less:expr) => {$(
+    ($($type:ty),*: $constants:expr, |$a:ident, $b:ident| $plus:expr, $times:expr, $less:expr) => {
+        number!($($type),*: $constants, |$a, $b| $plus, $times, $less,
+            if $b.is_unordered() { $b } else { $a });
+    };
+    (
+        $($type:ty),*: $constants:expr,
+        |$a:ident, $b:ident| $plus:expr, $times:expr, $less:expr, $or_nan:expr
+    ) => {$(
         impl Number for $type {
             const ZERO: Self = $constants[0];
             const ONE: Self = $constants[1];
@@ -59,13 +68,21 @@ macro_rules! number {
                 let $a = self;
                 $less
             }
+
+            #[inline(always)]
+            fn or_nan(self, $b: Self) -> Self {
+                let $a = self;
+                $or_nan
+            }
         }
     )*};
 }
 
 number!(u8, u16, u32, u64, i8, i16, i32, i64: [0, 1, Self::MIN, Self::MAX],
     |a, b| a.wrapping_add(b), a.wrapping_mul(b), a < b);
-number!(f32, f64: [0.0, 1.0, Self::NEG_INFINITY, Self::INFINITY], |a, b| a + b, a * b, a < b);
+// A plain choice would make a masked store of a running maximum, which is very slow on AMD.
+number!(f32, f64: [0.0, 1.0, Self::NEG_INFINITY, Self::INFINITY], |a, b| a + b, a * b, a < b,
+    Self::from_bits(a.to_bits() | if b.is_nan() { b.to_bits() } else { 0 }));
 number!(f16: [f16::ZERO, f16::ONE, f16::NEG_INFINITY, f16::INFINITY], |a, b| a + b, a * b, a < b);
 number!(bf16: [bf16::ZERO, bf16::ONE, bf16::NEG_INFINITY, bf16::INFINITY],
     |a, b| bf16::from_bits(narrow_bf16(widen_bf16(a.to_bits()) + widen_bf16(b.to_bits()))),

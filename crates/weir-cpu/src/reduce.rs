@@ -204,7 +204,11 @@ mod avx2 {
             let tail = _mm256_cmpgt_epi32(_mm256_set1_epi32(length as i32 % 8), lanes);
             for row in 0..count {
                 let mut next = from.cast::<f32>().add(row * length);
-                let last = _mm256_maskload_ps(next.add(length / 8 * 8), tail);
+                // Even an empty load from the row's end would wait for memory.
+                let last = match length % 8 {
+                    0 => _mm256_setzero_ps(),
+                    rest => _mm256_maskload_ps(next.add(length - rest), tail),
+                };
                 let mut total = _mm256_blendv_ps(identity, last, _mm256_castsi256_ps(tail));
                 let mut nans = _mm256_cmp_ps::<_CMP_UNORD_Q>(last, last);
                 for _ in 0..length / 32 {

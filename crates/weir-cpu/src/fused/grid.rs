@@ -64,14 +64,20 @@ impl Grid {
             columns >= 8 && kernel.dims[axis] * columns > TILE
         };
         let crossing = crossing.filter(needs_panels);
+        let varying = kernel.values.iter().filter(|value| value.level == Level::Element).count();
+        let widest = match crossing {
+            Some(_) => TILE / 2,
+            // With so few registers, longer runs in memory are worth more than the first cache.
+            None if reduces && varying <= 2 && extent.elements() >= 1 << 20 => 4 * TILE,
+            None => TILE,
+        };
         let grid = |sweep, [planes, rows, columns]: [usize; 3], moving| {
             // A row that is cut makes tiles of one row, however wide they are. So their width has
-            // no say in the order of a sum, and it can suit a panel.
+            // no say in the order of a sum.
             let (tile_rows, tile_columns) = if columns <= TILE {
                 (rows.min(TILE / columns), columns)
             } else {
-                let widest = if crossing.is_some() { TILE / 2 } else { TILE };
-                (1, columns.div_ceil(columns.div_ceil(widest)).next_multiple_of(64))
+                (1, columns.div_ceil(columns.div_ceil(widest)).next_multiple_of(64).min(columns))
             };
             Grid { sweep, extent, planes, rows, columns, tile_rows, tile_columns, moving, crossing }
         };
