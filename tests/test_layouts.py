@@ -1,4 +1,4 @@
-"""Large inputs whose order in memory is not their own, and ops that prune long axes."""
+"""Large inputs whose order in memory is not their own, and ops that read only part of one."""
 
 import numpy as np
 import pytest
@@ -34,6 +34,26 @@ def test_a_permuted_input_gives_the_bits_of_its_copy(device, rng, shape, order, 
         with switched(poison=1, threads=1 + number % 3):
             got, want = (np.array(function(a).astype(mx.float32)) for a in (view, copy))
         np.testing.assert_allclose(got, want, 1e-5 if on_wgpu() else 0, err_msg=str(number))
+
+
+@pytest.mark.parametrize("width", [1030, 4100])
+def test_wide_columns_reduce_alike_alone_and_fused(device, rng, width):
+    host = rng.standard_normal((1100, width), np.float32)
+    host[5, 7] = np.nan
+    a = mx.array(host)
+    assert_close(a.max(0), host.max(0), 0)
+    np.testing.assert_allclose(a.sum(0), (a * 2 / 2).sum(0), 0, 1e-3 if on_wgpu() else 0)
+
+
+@pytest.mark.parametrize("offset", [0, 7, -290, 400])
+def test_diagonals_of_large_matrices(device, rng, offset):
+    host = rng.standard_normal((250, 2, 300), np.float32)
+    want = host.diagonal(offset, 2, 0)
+    (got,), (slope,) = mx.vjp(
+        lambda a: a.diagonal(offset, 2, 0), [mx.array(host)], [mx.array(want)]
+    )
+    assert_close(got, want, 0)
+    assert_close(slope, host * np.eye(300, 250, offset).T[:, None], 0)
 
 
 @pytest.mark.parametrize(("shape", "axis"), [((5, 1003), 1), ((1003, 5), 0), ((2, 2048, 3), 1)])

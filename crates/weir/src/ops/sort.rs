@@ -4,14 +4,14 @@ use super::{
     Index, Update, along, astype, broadcast_to, check_positions, common, concatenate, cumsum,
     floor_divide, index_assign, index_dtype, index_update, inexact, insert_axes, iota, isnan, keep,
     less, logical_and, logical_not, logical_or, max, mean, minimum, move_axis, narrow,
-    nonempty_axes, not_equal, ones, permute, position, ravel, remainder, reshape_to, select,
-    splice, stop_gradient, sum, take, take_along_axis, zeros,
+    nonempty_axes, not_equal, ones, permute, position, ravel, reshape_to, select, splice,
+    stop_gradient, sum, take, take_along_axis, zeros,
 };
 use crate::primitive::bind;
 use crate::primitives::sort::Sort;
 use crate::{Array, DType, Result};
 use weir_ir::invalid;
-use weir_ir::shape::{contiguous_strides, display};
+use weir_ir::shape::display;
 
 fn sort_along(name: &str, a: &Array, axis: Option<isize>, indices: bool) -> Result<Array> {
     let (a, axis) = along(name, a, axis)?;
@@ -147,14 +147,14 @@ pub fn nonzero(a: &Array) -> Result<Vec<Array>> {
         }
         Ok::<_, crate::Error>(())
     })?;
-    if a.ndim() == 1 {
-        return Ok(vec![places]);
-    }
     let number = |value: usize| Array::scalar(value, dtype);
-    let coordinate = |(&stride, &length): (&isize, &usize)| {
-        remainder(&floor_divide(&places, &number(stride as usize))?, &number(length))
-    };
-    contiguous_strides(a.shape()).iter().zip(a.shape()).map(coordinate).collect()
+    let (mut rest, mut coordinates) = (places, Vec::new());
+    for &length in a.shape()[1..].iter().rev() {
+        let before = floor_divide(&rest, &number(length.max(1)))?;
+        coordinates.push((rest - (&before * number(length))?)?);
+        rest = before;
+    }
+    Ok([rest].into_iter().chain(coordinates.into_iter().rev()).collect())
 }
 
 /// What [`unique`] finds.

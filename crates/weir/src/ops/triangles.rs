@@ -1,9 +1,10 @@
 //! Diagonals and triangles of matrices. Diagonal `k` lies `k` places above the main one.
 
 use super::{
-    as_strided, astype, check_axis, equal, greater_equal, index_dtype, iota, keep, less_equal,
-    pad_with, sum,
+    as_strided, astype, check_axis, equal, greater_equal, index_dtype, insert_axes, iota, keep,
+    less_equal, pad_with, permute, sum,
 };
+use crate::primitives::gather::gather;
 use crate::{Array, DType, Result};
 use weir_ir::shape::{contiguous_strides, display};
 use weir_ir::{Shape, invalid};
@@ -63,6 +64,14 @@ pub fn diagonal(a: &Array, k: isize, row_axis: isize, column_axis: isize) -> Res
     let skipped = k.unsigned_abs().min(lengths[shifted]);
     let others = || (0..a.ndim()).filter(|axis| ![row, column].contains(axis));
     let length = lengths[other].min(lengths[shifted] - skipped);
+    // A view needs contiguous elements, and might copy a large matrix whole to have them.
+    if lengths[row] * lengths[column] > 1 << 16 {
+        let places = iota(&[length], index_dtype(lengths[row].max(lengths[column])))?;
+        let (batch, turned) =
+            (a.ndim() - 2, permute(a, others().chain([other, shifted]).collect())?);
+        let places = insert_axes(&places, 0, batch)?;
+        return gather(&turned, batch, &[places.clone(), (places + skipped as i64)?]);
+    }
     let shape: Shape = others().map(|axis| lengths[axis]).chain([length]).collect();
     let step = steps[row] + steps[column];
     let strides: Vec<isize> = others().map(|axis| steps[axis]).chain([step]).collect();

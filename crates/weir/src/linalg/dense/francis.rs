@@ -2,6 +2,7 @@
 
 use super::schur::{PATIENCE, is_negligible};
 use super::{Matrix, last_block};
+use std::ops::Range;
 use weir_cpu::vectorized;
 
 /// `I - u * v^T`, on three neighbouring rows or columns.
@@ -30,18 +31,23 @@ impl Reflection {
         [x - along * self.u[0], y - along * self.u[1], z - along * self.u[2]]
     }
 
-    fn reflect_rows(self, h: &mut Matrix<f64>, top: usize, first_column: usize) {
-        for column in h.elements[first_column * h.rows..].chunks_exact_mut(h.rows) {
+    fn reflect_rows(self, h: &mut Matrix<f64>, top: usize, columns: Range<usize>) {
+        for column in
+            h.elements[columns.start * h.rows..columns.end * h.rows].chunks_exact_mut(h.rows)
+        {
             if let Some(three) = column[top..].first_chunk_mut() {
                 *three = self.of(*three);
             }
         }
     }
 
-    fn reflect_columns(self, a: &mut Matrix<f64>, left: usize, rows: usize) {
+    fn reflect_columns(self, a: &mut Matrix<f64>, left: usize, rows: Range<usize>) {
         let (first, rest) = a.elements[left * a.rows..].split_at_mut(a.rows);
         let (second, third) = rest.split_at_mut(a.rows);
-        let triples = first[..rows].iter_mut().zip(second).zip(third);
+        let triples = first[rows.clone()]
+            .iter_mut()
+            .zip(&mut second[rows.start..])
+            .zip(&mut third[rows.start..]);
         vectorized(
             #[inline(always)]
             move || {
@@ -61,6 +67,8 @@ fn step(h: &mut Matrix<f64>, q: &mut Matrix<f64>, [first, last]: [usize; 2], shi
         below * (corner + h[(first + 1, first + 1)] - sum),
         below * h[(first + 2, first + 1)],
     ];
+    // What lies outside the block matters only to the vectors.
+    let reach = if q.rows > 0 { 0..h.rows } else { first..last + 1 };
     for k in first..last {
         if let Some((reflection, image)) = Reflection::clearing(head) {
             if k > first {
@@ -75,9 +83,9 @@ fn step(h: &mut Matrix<f64>, q: &mut Matrix<f64>, [first, last]: [usize; 2], shi
                     (k - 1, Reflection { u: [0.0, u[0], u[1]], v: [0.0, v[0], v[1]] })
                 }
             };
-            reflection.reflect_rows(h, top, k);
-            reflection.reflect_columns(h, top, last.min(k + 3) + 1);
-            reflection.reflect_columns(q, top, q.rows);
+            reflection.reflect_rows(h, top, k..reach.end);
+            reflection.reflect_columns(h, top, reach.start..last.min(k + 3) + 1);
+            reflection.reflect_columns(q, top, 0..q.rows);
         }
         head = [1, 2, 3].map(|down| if k + down <= last { h[(k + down, k)] } else { 0.0 });
     }

@@ -4,6 +4,7 @@ use super::product::{Columns, Packed, WIDTH};
 use super::{Matrix, Number, PANEL, add_multiple, dot, normalize};
 use crate::Result;
 use std::ops::Range;
+use weir_cpu::vectorized;
 
 /// The unitary `I - weight * v * v^H`, which acts on the places from `start` on.
 pub struct Reflector<T> {
@@ -64,9 +65,14 @@ impl<T: Number> Reflector<T> {
         add_multiple(&mut image, v, overlap * -0.5);
         for k in 0..v.len() {
             let column = &mut a.column_mut(start + k)[start + k..];
-            add_multiple(column, &v[k..], -image[k].conj());
-            add_multiple(column, &image[k..], -v[k].conj());
-            column[0] = column[0].re().into();
+            let (of_v, of_image) = (image[k].conj(), v[k].conj());
+            let triples = column.iter_mut().zip(&v[k..]).zip(&image[k..]);
+            vectorized(
+                #[inline(always)]
+                move || {
+                    triples.for_each(|((x, &v), &image)| *x = *x - (v * of_v + image * of_image))
+                },
+            );
         }
     }
 
