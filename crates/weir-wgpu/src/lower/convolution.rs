@@ -1,6 +1,7 @@
 //! Convolution and its gradients, each as a product for each group; see `convolution.wgsl`.
 
 use super::Lowering;
+use super::phases::gains_from_phases;
 use super::product::Product;
 use crate::shader::{Region, Shader};
 use weir_ir::Result;
@@ -10,6 +11,9 @@ use weir_ir::kernel::Access;
 impl Lowering {
     pub(super) fn convolve(&mut self, convolve: &Convolve) -> Result<()> {
         let of = &convolve.convolution;
+        if gains_from_phases(of) {
+            return self.convolve_in_phases(convolve);
+        }
         let &Convolution { result, batch, groups, channels, features, .. } = of;
         let is_backward = result == Role::Input;
         let (image, placed, depth) = match is_backward {

@@ -6,6 +6,7 @@ mod fused;
 mod gather_matmul;
 mod indexing;
 mod matmul;
+mod phases;
 mod product;
 mod rows;
 
@@ -73,7 +74,7 @@ impl Lowering {
 
     pub fn kernel(&mut self, kernel: Kernel) -> Result<()> {
         check_dtypes(&kernel)?;
-        (self.taken, self.pieces) = (0, 0);
+        self.start_kernel();
         match kernel {
             Kernel::Fused(fused) => self.fused(fused),
             Kernel::MatMul(matmul) => self.matmul(&matmul),
@@ -86,6 +87,10 @@ impl Lowering {
             Kernel::Sort(sort) => self.sort(&sort),
             Kernel::Custom(_) => Err(weir_ir::backend::needs_gpu()),
         }
+    }
+
+    fn start_kernel(&mut self) {
+        (self.taken, self.pieces) = (0, 0);
     }
 
     fn derive(&mut self, word: Derived) -> Word {

@@ -1,0 +1,101 @@
+//! The input's gradient of a strided convolution, which is also a transposed convolution.
+//!
+//! Inputs that lie a stride apart meet the same few taps. Each such *phase* is a convolution of
+//! stride 1, which spends nothing on the other taps.
+
+use super::{Derived, Lowering};
+use weir_ir::Result;
+use weir_ir::convolution::{Axis, Convolution, Convolve, Role};
+use weir_ir::kernel::{Access, Level, Op};
+use weir_ir::rewrite::Builder;
+use weir_ir::shape::contiguous_strides;
+
+/// With fewer products than this, more dispatches cost more than they save.
+const FEWEST_PRODUCTS: usize = 1 << 22;
+const MOST_PHASES: usize = 4096;
+
+/// One phase of one axis.
+#[derive(Clone, Copy)]
+struct Phase {
+    axis: Axis,
+    /// The first of its inputs and the step to the next, in the whole axis.
+    inputs: (usize, usize),
+    taps: (usize, usize),
+}
+
+fn phase_count(axis: &Axis) -> usize {
+    axis.period().0.min(axis.taps)
+}
+
+fn phases(whole: Axis) -> Vec<Phase> {
+    let ((period, dilation), stride) = (whole.period(), whole.stride as isize);
+    let phase = |first_tap: usize| {
+        let reach = (first_tap * whole.dilation) as isize - whole.padding;
+        let first = reach.rem_euclid(stride) as usize;
+        let axis = Axis {
+            input: whole.input.saturating_sub(first).div_ceil(whole.stride),
+            output: whole.output,
+            taps: (whole.taps - first_tap).div_ceil(period),
+            stride: 1,
+            dilation,
+            padding: -reach.div_euclid(stride),
+        };
+        Phase { axis, inputs: (first, whole.stride), taps: (first_tap, period) }
+    };
+    (0..phase_count(&whole)).map(phase).filter(|phase| phase.axis.input > 0).collect()
+}
+
+pub(super) fn gains_from_phases(of: &Convolution) -> bool {
+    of.result == Role::Input
+        && of.axes.iter().any(|axis| axis.stride > 1)
+        && of.products() >= FEWEST_PRODUCTS
+        && of.axes.iter().map(phase_count).product::<usize>() <= MOST_PHASES
+}
+
+impl Lowering {
+    pub(super) fn convolve_in_phases(&mut self, whole: &Convolve) -> Result<()> {
+        let of = &whole.convolution;
+        let [first, middle, last] = of.axes.map(phases);
+        let reached = |phases: &[Phase]| phases.iter().map(|it| it.axis.input).sum::<usize>();
+        if reached(&first) * reached(&middle) * reached(&last) < of.places(Role::Input) {
+            let mut builder = Builder::new([of.elements(Role::Input)][..].into(), 0..0);
+            let zero = Op::Scalar(self.derive(Derived::Constant(0)));
+            let zero = builder.push(zero, whole.dtype, Level::Uniform);
+            builder.store(zero, whole.out, [1][..].into(), Level::Element);
+            self.fused(builder.0)?;
+        }
+        for &a in &first {
+            for &b in &middle {
+                last.iter().try_for_each(|&c| self.convolve_phase(whole, [a, b, c]))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The taps are gathered in the workspace, and the result is spread out from there.
+    fn convolve_phase(&mut self, whole: &Convolve, phases: [Phase; 3]) -> Result<()> {
+        self.start_kernel();
+        let part = Convolution { axes: phases.map(|phase| phase.axis), ..whole.convolution };
+        let [weights_dims, out_dims] = [Role::Weights, Role::Input].map(|role| part.shape(role));
+        let mut weights = self.spaced(whole, Role::Weights, phases.map(|phase| phase.taps));
+        self.spill(&mut weights, &weights_dims)?;
+        let spread = self.spaced(whole, Role::Input, phases.map(|phase| phase.inputs));
+        let (out, _) = self.stand_in(&spread, &out_dims);
+        let operands = [weights.address, whole.address(Role::Output)];
+        let (convolution, dtype) = (part, whole.dtype);
+        self.convolve(&Convolve { convolution, dtype, operands, out: out.address })?;
+        self.copy(&out_dims, out, spread)
+    }
+
+    /// The places of an array that each axis's first one and step pick out.
+    fn spaced(&mut self, whole: &Convolve, role: Role, picks: [(usize, usize); 3]) -> Access {
+        let strides = contiguous_strides(&whole.convolution.shape(role));
+        let mut access = Access { address: whole.address(role), dtype: whole.dtype, strides };
+        for (dim, &(first, step)) in (1..).zip(&picks[3 - whole.convolution.rank..]) {
+            let stride = access.strides[dim];
+            self.advance(&mut access, stride * first as isize);
+            access.strides[dim] *= step as isize;
+        }
+        access
+    }
+}
