@@ -77,6 +77,22 @@ def test_a_kernel_may_have_more_operands_than_there_are_bindings(rng):
     assert_equal_on_both(lambda x, *at: [x[at], x.at[at].add(1)], np.ones([2] * 9, "f"), *indices)
 
 
+@pytest.mark.parametrize(
+    ("lengths", "taps", "options"),
+    [
+        ((700,), (7,), {"stride": 3, "padding": 4, "groups": 2}),
+        ((1500,), (3,), {"stride": 6, "padding": 1, "dilation": 4, "output_padding": 5}),
+        ((23, 21), (3, 4), {"stride": (2, 3), "padding": (1, 0), "output_padding": (1, 0)}),
+        ((1, 30, 9), (5, 2, 2), {"stride": (4, 1, 3), "padding": (2, 0, 1), "dilation": (1, 2, 1)}),
+    ],
+)
+def test_a_large_transposed_convolution_goes_phase_by_phase(rng, lengths, taps, options):
+    x = rng.integers(-4, 5, (3, *lengths, 32)).astype("f")
+    w = rng.integers(-4, 5, (30, *taps, 32 // options.get("groups", 1))).astype("f")
+    convolve = getattr(mx, f"conv_transpose{len(taps)}d")
+    assert_equal_on_both(lambda x, w: [convolve(x, w, **options)], x, w)
+
+
 def test_an_array_may_be_larger_than_a_binding():
     def compute():
         x = (mx.arange(17 << 20, dtype=mx.int64) * 3).reshape(17, -1)
