@@ -63,14 +63,12 @@ impl Shader {
 
 impl Lowering {
     pub(super) fn product(&mut self, op: &str, mut shader: Shader, product: Product) -> Result<()> {
-        let Product { batches, m, n, k, along_sum, out, has_finish, packed_run } = product;
+        let Product { batches, m, n, k, along_sum, ref out, has_finish, .. } = product;
         shader.numbers([("batches", batches), ("m", m), ("n", n), ("k", k)]);
         shader.constant("LEFT_ALONG_SUM", along_sum[0]);
         shader.constant("RIGHT_ALONG_SUM", along_sum[1]);
         let (workgroups, chunk) = match is_thin(m, n) && along_sum[0] {
-            true => {
-                self.thin(&mut shader, batches * m * n.div_ceil(4), k, along_sum[1], packed_run)
-            }
+            true => self.thin(&mut shader, &product),
             false => tiles(&mut shader, batches, [m, n, k]),
         };
         shader.number("chunk", chunk);
@@ -107,14 +105,11 @@ impl Lowering {
     }
 
     /// Returns the workgroups, and the steps in a part of the sum.
-    fn thin(
-        &self,
-        shader: &mut Shader,
-        quads: usize,
-        k: usize,
-        along_sum: bool,
-        packed_run: Option<usize>,
-    ) -> (usize, usize) {
+    fn thin(&self, shader: &mut Shader, product: &Product) -> (usize, usize) {
+        let &Product { batches, m, n, k, along_sum: [_, along_sum], packed_run, .. } = product;
+        let rows = if m == 1 { 1 } else { 4 };
+        shader.constant("ROWS", rows);
+        let teams = batches * m.div_ceil(rows) * n.div_ceil(4);
         let (turn, terms) = match packed_run {
             Some(run) => {
                 shader.constant("RUN", run);
@@ -123,7 +118,7 @@ impl Lowering {
             None => (8, include_str!("../wgsl/thin_quads.wgsl")),
         };
         // A larger team than it takes to fill the device only has more to combine.
-        let filling = (ENOUGH_GROUPS * THREADS).div_ceil(quads).next_power_of_two();
+        let filling = (ENOUGH_GROUPS * THREADS).div_ceil(teams).next_power_of_two();
         let most = if along_sum { filling.clamp(32, THREADS) } else { 32 };
         let team =
             Team::new(k.div_ceil(turn).next_power_of_two().min(most), along_sum, &self.abilities);
@@ -131,8 +126,8 @@ impl Lowering {
         shader.team_sum(team);
         shader.source.templates.extend([terms, include_str!("../wgsl/thin.wgsl")]);
         let unit = 32 * team.size;
-        let chunk = chunk(k, quads.div_ceil(team.in_workgroup()), unit, 4 * LONGEST_CHUNK);
-        ((quads * k.div_ceil(chunk)).div_ceil(team.in_workgroup()), chunk)
+        let chunk = chunk(k, teams.div_ceil(team.in_workgroup()), unit, 4 * LONGEST_CHUNK);
+        ((teams * k.div_ceil(chunk)).div_ceil(team.in_workgroup()), chunk)
     }
 }
 

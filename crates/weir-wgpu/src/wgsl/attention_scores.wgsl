@@ -9,10 +9,6 @@ var<workgroup> of_others: array<vec4f, 2 * THREADS>;
 // A stride that spreads a tile's quads over the banks of `of_others`.
 const PADDED = 66;
 
-fn add_product(sums: vec4f, a: mat4x4f, b: vec4f) -> vec4f {
-    return fma(a[0], b.xxxx, fma(a[1], b.yyyy, fma(a[2], b.zzzz, fma(a[3], b.wwww, sums))));
-}
-
 // `others` is the range from the tile's first item on.
 fn products(second: bool, others: vec2i, thread: i32) -> mat4x4f {
     let own = own_offset(second, owned(thread / 4));

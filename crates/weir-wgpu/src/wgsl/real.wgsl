@@ -28,6 +28,9 @@ fn narrow_float16(x: f32) -> u32 {
     return select(bits, 0x7e00u, is_nan(x)) | ((bitcast<u32>(x) >> 16u) & 0x8000u);
 }
 
+fn add_product(sums: vec4f, a: mat4x4f, b: vec4f) -> vec4f {
+    return fma(a[0], b.xxxx, fma(a[1], b.yyyy, fma(a[2], b.zzzz, fma(a[3], b.wwww, sums))));
+}
 fn add_outer(sums: mat4x4f, rows: vec4f, columns: vec4f) -> mat4x4f {
     return mat4x4f(
         fma(vec4f(rows.x), columns, sums[0]),

@@ -3,27 +3,21 @@
 
 const TURN = RUN;
 const WORDS = RUN * BITS / 32u;
-alias Run = array<vec4f, RUN / 4>;
 
-fn run_sum(x: Run, any_line: i32, at: u32) -> f32 {
-    let line = min(any_line, p.lines - 1);
-    let of_group = factors(line, at / GROUP);
-    var words = array<u32, WORDS + 1>();
-    for (var i = 0u; i < WORDS; i++) { words[i] = codes(line, at / RUN * WORDS + i); }
-    var sums = vec4f();
-    for (var quad = 0u; quad < RUN / 4; quad++) {
-        let first = 4u * quad * BITS / 32u;
-        let shift = 4u * quad * BITS % 32u;
-        var word = words[first] >> shift;
-        if straddles(shift) { word |= words[first + 1u] << (32u - shift); }
-        sums = fma(x[quad], unpack(word, of_group), sums);
+fn take_turn(row: i32, column: i32, step: i32) {
+    let lines = min(column + vec4i(0, 1, 2, 3), vec4i(p.lines - 1));
+    let group = u32(step) / GROUP;
+    let of_group = mat4x2f(factors(lines.x, group), factors(lines.y, group), factors(lines.z, group), factors(lines.w, group));
+    var words = array<vec4u, WORDS + 1>();
+    for (var i = 0u; i < WORDS; i++) {
+        let at = u32(step) / RUN * WORDS + i;
+        words[i] = vec4u(codes(lines.x, at), codes(lines.y, at), codes(lines.z, at), codes(lines.w, at));
     }
-    return dot(sums, vec4f(1));
-}
-
-fn terms(row: i32, column: i32, step: i32) -> vec4f {
-    var x = Run();
-    for (var quad = 0; quad < RUN / 4; quad++) { x[quad] = left(row, step + 4 * quad); }
-    let at = u32(step);
-    return vec4f(run_sum(x, column, at), run_sum(x, column + 1, at), run_sum(x, column + 2, at), run_sum(x, column + 3, at));
+    for (var done = 0u; done < RUN; done += 4u) {
+        let shift = done * BITS % 32u;
+        var four = words[done * BITS / 32u] >> vec4u(shift);
+        if straddles(shift) { four |= words[done * BITS / 32u + 1u] << vec4u(32u - shift); }
+        let weights = mat4x4f(unpack(four.x, of_group[0]), unpack(four.y, of_group[1]), unpack(four.z, of_group[2]), unpack(four.w, of_group[3]));
+        add_terms(row, step + i32(done), transpose(weights));
+    }
 }

@@ -3,13 +3,15 @@
 const RUN = 4;
 const TURN = 8;
 
-fn quad_terms(row: i32, column: i32, step: i32) -> vec4f {
+fn weights_at(column: i32, step: i32) -> mat4x4f {
     if RIGHT_ALONG_SUM {
-        return left(row, step) * mat4x4f(right(column, step), right(column + 1, step), right(column + 2, step), right(column + 3, step));
+        return transpose(mat4x4f(right(column, step), right(column + 1, step), right(column + 2, step), right(column + 3, step)));
     }
-    return mat4x4f(right(step, column), right(step + 1, column), right(step + 2, column), right(step + 3, column)) * left(row, step);
+    return mat4x4f(right(step, column), right(step + 1, column), right(step + 2, column), right(step + 3, column));
 }
 
-fn terms(row: i32, column: i32, step: i32) -> vec4f {
-    return quad_terms(row, column, step) + quad_terms(row, column, step + 4 * TEAM);
+fn take_turn(row: i32, column: i32, step: i32) {
+    let further = weights_at(column, step + 4 * TEAM);
+    add_terms(row, step, weights_at(column, step));
+    add_terms(row, step + 4 * TEAM, further);
 }
