@@ -275,7 +275,9 @@ def test_a_checkpointed_module_can_be_used_again(device, outer):
         step = outer(nn.value_and_grad(layer, loss), inputs=layer, outputs=layer)
         return mx.concatenate([part.flatten() for part in step()[1].values()])
 
-    assert mx.allclose(gradients(nn.utils.checkpoint(layer)), gradients(layer), atol=1e-6)
+    once = nn.utils.checkpoint(layer)
+    for call in (once, nn.utils.checkpoint(layer, once)):
+        assert mx.allclose(gradients(call), gradients(layer), atol=1e-6)
 
 
 def test_draws_after_a_checkpoint_stay_lazy(device):

@@ -10,7 +10,9 @@ use pyo3::IntoPyObjectExt;
 use pyo3::gc::{PyTraverseError, PyVisit};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
-use std::sync::{Arc, mpsc};
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::sync::{Arc, OnceLock};
 use weir::transforms::{self, CustomRules};
 use weir::{Array, ops};
 
@@ -60,41 +62,52 @@ pub fn checkpoint(fun: Bound<'_, PyAny>) -> Result<Transformed> {
 
 struct Checkpoint;
 
+thread_local! {
+    /// The objects that the running checkpoint, and those inside it, gave to their functions.
+    static GIVEN: RefCell<Option<Vec<Py<PyArray>>>> = const { RefCell::new(None) };
+}
+
+fn note_given(objects: impl IntoIterator<Item = Py<PyArray>>) {
+    if let Some(mut given) = GIVEN.take() {
+        given.extend(objects);
+        GIVEN.set(Some(given));
+    }
+}
+
 impl Transform for Checkpoint {
     fn call<'py>(&self, call: &Call<'_, 'py>) -> Result<Bound<'py, PyAny>> {
+        let py = call.fun.py();
         let (arguments, inputs) = Arguments::of(call)?;
-        let (sender, first_call) = mpsc::channel();
-        let fun = call.fun.clone().unbind();
-        let flat = move |inputs: &[Array]| {
+        let first = Arc::new(OnceLock::new());
+        let (fun, first_call) = (call.fun.clone().unbind(), first.clone());
+        let flat = move |constants: &[Array]| {
             attached(|py| {
-                let rebuilt = arguments.with(py, inputs)?;
-                let mut objects = Vec::new();
-                tree::for_each_leaf(
-                    &rebuilt.clone().into_bound_py_any(py)?,
-                    &mut |leaf, array| {
-                        if let Some(array) = array {
-                            objects
-                                .push((leaf.cast::<PyArray>()?.clone().unbind(), array.get().id()));
-                        }
-                        Ok(())
-                    },
-                )?;
+                let rebuilt = arguments.with(py, constants)?;
+                tree::for_each_leaf(&rebuilt.clone().into_bound_py_any(py)?, &mut |leaf, _| {
+                    note_given(leaf.cast().ok().cloned().map(Bound::unbind));
+                    Ok(())
+                })?;
                 let (result, outputs) = call_apart(fun.bind(py), rebuilt)?;
-                // Nobody listens when a derivative calls the function again.
-                let _ = sender.send((result, objects));
+                first_call
+                    .get_or_init(|| (result, Vec::from_iter(constants.iter().map(Array::id))));
                 Ok(outputs)
             })
         };
-        let outputs = transforms::checkpoint(Arc::new(flat), &inputs)?;
-        let (result, objects) = first_call.try_recv().expect("the function has run");
+        let outer = GIVEN.replace(Some(Vec::new()));
+        let outputs = transforms::checkpoint(Arc::new(flat), &inputs);
+        let given = GIVEN.replace(outer).unwrap_or_default();
+        let mut outputs = outputs?.into_iter();
+        let (result, constants) = first.get().expect("the function has run");
         // The function got constants, and may have left them in a module. Whoever uses that module
         // next needs the arrays that derivatives follow.
-        for ((object, constant), input) in objects.into_iter().zip(inputs) {
-            if object.get().get().id() == constant {
-                object.get().set(input);
+        let originals: HashMap<_, _> = constants.iter().zip(inputs).collect();
+        for object in given.iter().map(Py::get) {
+            if let Some(original) = originals.get(&object.get().id()) {
+                object.set(original.clone());
             }
         }
-        result.build(call.fun.py(), &mut outputs.into_iter())
+        note_given(given);
+        result.build(py, &mut outputs)
     }
 }
 
