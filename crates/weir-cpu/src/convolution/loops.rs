@@ -99,20 +99,25 @@ unsafe fn copy_run<T: Widen<V>, V: Vector>(
     (line_length, step): (isize, isize),
 ) {
     let whole = 0..=line_length - length.next_multiple_of(V::LANES) as isize;
-    let places = (0..run).map(|row| {
+    let place = |row: usize| {
         let ahead = row as isize * step;
         (to.element::<V::Element>(row, 0), from.wrapping_offset(ahead), offset + ahead)
-    });
-    let last = offset + (run as isize - 1) * step;
+    };
+    // The places whose piece is one vector within the line have a loop with no branch.
+    let mut plain = 0..if length <= V::LANES { run } else { 0 };
+    while !plain.is_empty() && !whole.contains(&place(plain.start).2) {
+        plain.start += 1;
+    }
+    while !plain.is_empty() && !whole.contains(&place(plain.end - 1).2) {
+        plain.end -= 1;
+    }
     // SAFETY: the caller's promise; only the line is read.
     unsafe {
-        if length <= V::LANES && whole.contains(&offset) && whole.contains(&last) {
-            for (to, from, _) in places {
-                T::widen(from).store(to);
-            }
-            return;
+        for (to, from, _) in plain.clone().map(place) {
+            T::widen(from).store(to);
         }
-        for (to, from, offset) in places {
+        for row in 0..run - plain.len() {
+            let (to, from, offset) = place(if row < plain.start { row } else { row + plain.len() });
             let later_end = from.wrapping_offset(PLACES_AHEAD * step).wrapping_add(length);
             (0..2).for_each(|back| prefetch(later_end.wrapping_byte_sub(64 * back + 1)));
             if whole.contains(&offset) {

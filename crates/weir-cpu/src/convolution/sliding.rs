@@ -23,6 +23,8 @@ const MAX_ROWS: usize = 32 * ROWS;
 const FLAT_ELEMENTS: usize = 4096;
 /// The patches that are gathered together for dot products.
 const DOT_ROWS: usize = 16;
+/// Short patches are gathered for several strips at once, up to this many elements.
+const GATHERED: usize = 3072;
 
 #[derive(Clone, Copy)]
 enum Method {
@@ -245,10 +247,15 @@ impl Sliding {
             match self.method {
                 Method::Panels => {
                     let b = self.panels(weights, step, column);
+                    let together = (GATHERED / pitch(depth) / ROWS).max(1) * ROWS;
+                    let (mut first, mut end) = (0, 0);
                     for row in (0..rows).step_by(ROWS) {
                         let (rows, out) = (ROWS.min(rows - row), sums.at(row, 0, engine.size));
-                        (loops.gather)(&mut cursor, patches(rows), gathered);
-                        let (a, read_ahead) = (gathered, false);
+                        if row == end {
+                            (first, end) = (row, task.rows.min(row + together));
+                            (loops.gather)(&mut cursor, patches(end - first), gathered);
+                        }
+                        let (a, read_ahead) = (gathered.at(row - first, 0, engine.size), false);
                         let strip =
                             Strip { rows, columns, depth, a, b, out, accumulate, read_ahead };
                         (engine.multiply)(&strip);
