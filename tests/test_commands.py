@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import weir
@@ -113,3 +114,20 @@ def test_detr_learns_in_level_memory(example):
     assert float(after[-1]) < 0.9 * float(before[-1])
     assert sum(losses[-5:]) < sum(losses[:5])
     assert peaks[-1] <= 1.05 * peaks[4]
+
+
+@pytest.mark.slow
+def test_detr_sees_what_transformers_sees(device, monkeypatch, rng):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    pytest.importorskip("timm", reason="transformers takes DETR's backbone from timm")
+    monkeypatch.syspath_prepend(EXAMPLES)
+    import detr
+    from detr_model import IMAGENET_MEAN, IMAGENET_STD
+
+    name, pictures = "facebook/detr-resnet-50", detr.batch(rng, 200, 2)[0][:, :170]
+    logits, boxes = detr.load(name)[0](pictures)
+    pixels = torch.tensor((np.array(pictures) - IMAGENET_MEAN) / IMAGENET_STD, dtype=torch.float32)
+    peer = transformers.DetrForObjectDetection.from_pretrained(name).requires_grad_(False)
+    want = peer(pixels.permute(0, 3, 1, 2))
+    np.testing.assert_allclose(logits, want.logits, rtol=0, atol=1e-3)
+    np.testing.assert_allclose(boxes, want.pred_boxes, rtol=0, atol=1e-3)
