@@ -1,4 +1,4 @@
-"""Large inputs whose order in memory is not their own, and ops that read only part of one."""
+"""Layouts and sizes at which an op takes a path of its own."""
 
 import numpy as np
 import pytest
@@ -43,6 +43,26 @@ def test_wide_columns_reduce_alike_alone_and_fused(device, rng, width):
     a = mx.array(host)
     assert_close(a.max(0), host.max(0), 0)
     np.testing.assert_allclose(a.sum(0), (a * 2 / 2).sum(0), 0, 1e-3 if on_wgpu() else 0)
+
+
+@pytest.mark.parametrize("sizes", [(1, 5, 1), (3, 3, 3), (2100, 5, 1), (4, 2, 7)], ids=str)
+def test_batches_of_tiny_products(device, rng, sizes):
+    rows, depth, columns = sizes
+    a, b = rng.standard_normal((40, rows, depth)), rng.standard_normal((40, columns, depth))
+    assert_close(to_weir(a) @ to_weir(b).swapaxes(1, 2), a @ b.mT)
+    # A shared right factor may make one tall product of them all, which must change no bits.
+    shared, copied = to_weir(b[0].T.copy()), to_weir(np.tile(b[0].T, (40, 1, 1)))
+    if device == mx.cpu:
+        np.testing.assert_array_equal(to_weir(a) @ shared, to_weir(a) @ copied)
+
+
+@pytest.mark.parametrize("name", ["add", "multiply", "maximum"])
+def test_updates_of_every_float16(device, rng, name):
+    a = np.arange(1 << 16, dtype=np.uint16).view(np.float16).reshape(256, 256)
+    for b in (rng.permutation(a.ravel()).reshape(a.shape), np.roll(a, 1), np.ones_like(a) / 2):
+        got = getattr(mx.array(a).at[mx.arange(256)], name)(mx.array(b))
+        with np.errstate(all="ignore"):
+            np.testing.assert_array_equal(got, getattr(np, name)(a, b))
 
 
 @pytest.mark.parametrize("offset", [0, 7, -290, 400])

@@ -12,7 +12,7 @@ pub trait Number: Copy + PartialEq + Send + Sync + 'static {
     fn plus(self, other: Self) -> Self;
     fn times(self, other: Self) -> Self;
     fn less(self, other: Self) -> bool;
-    /// This number, or a NaN if `other` is one.
+    /// This number, or a NaN if `other` is one. Floats merge their bits, with no choice between them.
     fn or_nan(self, other: Self) -> Self;
 
     #[inline(always)]
@@ -25,14 +25,14 @@ pub trait Number: Copy + PartialEq + Send + Sync + 'static {
     #[inline(always)]
     fn larger(self, other: Self) -> Self {
         let larger = if other.less(self) { self } else { other };
-        larger.or_nan(self)
+        if self.is_unordered() { self } else { larger }
     }
 
     /// NaN if either is; `other` on a tie.
     #[inline(always)]
     fn smaller(self, other: Self) -> Self {
         let smaller = if self.less(other) { self } else { other };
-        smaller.or_nan(self)
+        if self.is_unordered() { self } else { smaller }
     }
 }
 
@@ -80,10 +80,12 @@ macro_rules! number {
 
 number!(u8, u16, u32, u64, i8, i16, i32, i64: [0, 1, Self::MIN, Self::MAX],
     |a, b| a.wrapping_add(b), a.wrapping_mul(b), a < b);
-// A plain choice would make a masked store of a running maximum, which is very slow on AMD.
 number!(f32, f64: [0.0, 1.0, Self::NEG_INFINITY, Self::INFINITY], |a, b| a + b, a * b, a < b,
     Self::from_bits(a.to_bits() | if b.is_nan() { b.to_bits() } else { 0 }));
-number!(f16: [f16::ZERO, f16::ONE, f16::NEG_INFINITY, f16::INFINITY], |a, b| a + b, a * b, a < b);
+number!(f16: [f16::ZERO, f16::ONE, f16::NEG_INFINITY, f16::INFINITY],
+    |a, b| narrow_f16(widen_f16(a) + widen_f16(b)),
+    narrow_f16(widen_f16(a) * widen_f16(b)),
+    widen_f16(a) < widen_f16(b));
 number!(bf16: [bf16::ZERO, bf16::ONE, bf16::NEG_INFINITY, bf16::INFINITY],
     |a, b| bf16::from_bits(narrow_bf16(widen_bf16(a.to_bits()) + widen_bf16(b.to_bits()))),
     bf16::from_bits(narrow_bf16(widen_bf16(a.to_bits()) * widen_bf16(b.to_bits()))),
@@ -96,6 +98,32 @@ number!(Complex32: [
     ],
     |a, b| a + b, a * b,
     !a.is_nan() && !b.is_nan() && (a.re < b.re || a.re == b.re && a.im < b.im));
+
+/// From the exponent of an `f16` to that of an `f32`, in place.
+const F16_REBIAS: u32 = (127 - 15) << 23;
+
+/// `f16::to_f32`, in a form that vectorizes.
+#[inline(always)]
+fn widen_f16(value: f16) -> f32 {
+    let (sign, size) = (u32::from(value.to_bits() & 0x8000), u32::from(value.to_bits() & 0x7fff));
+    let subnormal = size as i32 as f32 * f16::MIN_POSITIVE_SUBNORMAL.to_f32_const();
+    let normal = (size << 13) + if size < 0x7c00 { F16_REBIAS } else { 2 * F16_REBIAS };
+    f32::from_bits(sign << 16 | if size < 0x400 { subnormal.to_bits() } else { normal })
+}
+
+/// `f16::from_f32`, in a form that vectorizes.
+#[inline(always)]
+fn narrow_f16(value: f32) -> f16 {
+    let size = value.abs();
+    // Past a half, an `f32` has the spacing of the subnormals.
+    let subnormal = (size + 0.5).to_bits().wrapping_sub(0.5f32.to_bits());
+    let rounded = size.to_bits() + 0xfff + (size.to_bits() >> 13 & 1);
+    let normal = (rounded.wrapping_sub(F16_REBIAS) >> 13).min(0x7c00);
+    let bits = if size < f16::MIN_POSITIVE.to_f32_const() { subnormal } else { normal };
+    f16::from_bits(
+        (value.to_bits() >> 16 & 0x8000 | if size.is_nan() { 0x7e00 } else { bits }) as u16,
+    )
+}
 
 #[inline(always)]
 pub fn widen_bf16(bits: u16) -> f32 {

@@ -8,10 +8,16 @@ use weir_ir::{DType, ReduceOp};
 pub trait Combine<T> {
     const IDENTITY: T;
     fn combine(total: T, next: T) -> T;
+
+    /// [`Combine::combine`], for a total that is written back to where it was read.
+    #[inline(always)]
+    fn update(total: T, next: T) -> T {
+        Self::combine(total, next)
+    }
 }
 
 macro_rules! combine {
-    ($($name:ident: $identity:ident, $method:ident;)*) => {$(
+    ($($name:ident: $identity:ident, $method:ident, $chooses:literal;)*) => {$(
         pub struct $name;
 
         impl<T: Number> Combine<T> for $name {
@@ -21,14 +27,20 @@ macro_rules! combine {
             fn combine(total: T, next: T) -> T {
                 total.$method(next)
             }
+
+            // A mere choice would become a masked store, which is very slow on AMD.
+            #[inline(always)]
+            fn update(total: T, next: T) -> T {
+                if $chooses { total.$method(next).or_nan(total) } else { total.$method(next) }
+            }
         }
     )*};
 }
 combine! {
-    Sum: ZERO, plus;
-    Prod: ONE, times;
-    Max: LOWEST, larger;
-    Min: HIGHEST, smaller;
+    Sum: ZERO, plus, false;
+    Prod: ONE, times, false;
+    Max: LOWEST, larger, true;
+    Min: HIGHEST, smaller, true;
 }
 
 /// Evaluates `Some(body)` with `$T` as a dtype's type and `$C` as the [`Combine`] of an op. The
@@ -110,7 +122,7 @@ unsafe fn absorb<T: Number, C: Combine<T>>(
                     // SAFETY: the contract of `Reducer`.
                     unsafe {
                         let total = totals.add(column);
-                        *total = C::combine(*total, *from.add(row * width + column));
+                        *total = C::update(*total, *from.add(row * width + column));
                     }
                 }
             }

@@ -77,7 +77,7 @@ fn for_f64(op: UnaryOp) -> Option<Loop> {
         UnaryOp::Sign => elements!(|x: f64| double::sign(x)),
         UnaryOp::Expm1 => elements!(plain |x: f64| x.exp_m1()),
         UnaryOp::Erf => elements!(plain |x: f64| double::erf(x)),
-        UnaryOp::ErfInv => elements!(plain |x: f64| double::erfinv(x)),
+        UnaryOp::ErfInv => elements!(|x: f64| double::erfinv(x)),
         UnaryOp::Sigmoid => elements!(|x: f64| double::sigmoid(x)),
         UnaryOp::Exp => elements!(|x: f64| double::exp(x)),
         UnaryOp::Log => elements!(|x: f64| double::log(x)),

@@ -132,7 +132,7 @@ unsafe fn apply<T: Number, C: Combine<T>>(
         });
     // SAFETY: the promise made to `run`, and the places are in range.
     let combine = |to: *mut T, from: *mut T| unsafe {
-        to.write_unaligned(C::combine(to.read_unaligned(), from.read_unaligned()));
+        to.write_unaligned(C::update(to.read_unaligned(), from.read_unaligned()));
     };
     if slice == 1 {
         rows.for_each(|(to, from)| combine(to, from));

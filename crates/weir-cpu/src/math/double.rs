@@ -82,17 +82,22 @@ pub fn log_to<const TERMS: usize>(x: f64) -> f64 {
 }
 
 /// Newton's method: on `erf` in the middle, and on the logarithm of `erfc` in the tails.
+#[inline(always)]
 pub fn erfinv(x: f64) -> f64 {
     let size = x.abs();
     if size >= 1.0 || x.is_nan() {
         return single::erfinv(if size == 1.0 { x as f32 } else { f32::NAN }).into();
     }
-    let slope = |y: f64| FRAC_2_SQRT_PI * exp(-y * y);
-    let tail = 1.0 - size;
-    let root = if size < 0.9 {
-        (0..2).fold(single::erfinv(size as f32).into(), |y: f64, _| y - (erf(y) - size) / slope(y))
-    } else {
-        (0..5).fold((-log(tail)).sqrt(), |y, _| y + log(erfc(y) / tail) * erfc(y) / slope(y))
-    };
+    let (tail, is_middle) = (1.0 - size, size < 0.9);
+    let mut root = if is_middle { single::erfinv(size as f32).into() } else { (-log(tail)).sqrt() };
+    for _ in 0..if is_middle { 2 } else { 5 } {
+        let slope = FRAC_2_SQRT_PI * exp(-root * root);
+        if is_middle {
+            root -= (erf(root) - size) / slope;
+        } else {
+            let left = erfc(root);
+            root += log(left / tail) * left / slope;
+        }
+    }
     root.copysign(x)
 }

@@ -1,10 +1,11 @@
 //! Matrix products.
 //!
 //! [`micro`] multiplies what [`pack`] has laid out, both through an [`Engine`]. [`blocked`] and
-//! [`thin`] compute one block of a result from those. This module picks between them, and shares
-//! out the blocks.
+//! [`thin`] compute one block of a result from those, and [`direct`] a tiny one without. This
+//! module picks between them, and shares out the blocks.
 
 mod blocked;
+mod direct;
 pub mod engine;
 mod gathered;
 pub mod micro;
@@ -118,6 +119,7 @@ impl Matrices {
 enum Method {
     Blocked(Blocked),
     Thin(Thin),
+    Direct(direct::Direct),
 }
 
 pub struct Product {
@@ -154,13 +156,15 @@ impl Product {
         let sizes = Sizes { batches: element_count(batch), m, n, k };
         let vectors = (sizes.batches * m.max(4) * n.div_ceil(engine.lanes)).saturating_mul(k + 4);
         let workers = pool::workers_for(vectors / 2);
-        let (method, task, private) = match thin {
-            Some(by_dots) => {
+        let direct = direct::choose(dtype, sizes).filter(|_| addend.is_none());
+        let (method, task, private) = match (thin, direct) {
+            (None, Some(direct)) => (Method::Direct(direct), (m.min(direct::ROWS), n), 0),
+            (Some(by_dots), _) => {
                 let thin = Thin::new(&engine, sizes, workers, by_dots);
                 let Thin { rows, columns, scratch_bytes, .. } = thin;
                 (Method::Thin(thin), (rows, columns), scratch_bytes)
             }
-            None => {
+            (None, None) => {
                 let blocked = Blocked::new(&engine, sizes, workers);
                 let Blocked { rows, columns, scratch_bytes, .. } = blocked;
                 (Method::Blocked(blocked), (rows, columns), scratch_bytes)
@@ -220,9 +224,11 @@ impl Prepared for Product {
         launch.share_runs(sizes.batches * across * down, |scratch, runs| {
             let mut packed = None;
             for task in runs.flatten() {
-                let (row, column) = (task % down * rows, task / down % across * columns);
-                let block =
-                    |of: &Matrices| of.block(launch, task / down / across, engine.stored_size);
+                let (batch, row, column) = match down * across {
+                    1 => (task, 0, 0),
+                    _ => (task / down / across, task % down * rows, task / down % across * columns),
+                };
+                let block = |of: &Matrices| of.block(launch, batch, engine.stored_size);
                 let addend = self.addend.as_ref().map(|(c, factors)| (block(c), *factors));
                 let whole = Operands {
                     a: block(&self.a),
@@ -240,6 +246,7 @@ impl Prepared for Product {
                             blocked.run(engine, part, sizes, scratch, &mut packed)
                         }
                         Method::Thin(thin) => thin.run(engine, part, sizes, scratch),
+                        Method::Direct(direct) => direct(&part, sizes),
                     }
                 }
             }
