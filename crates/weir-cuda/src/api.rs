@@ -125,6 +125,10 @@ api! {
         threads_x: c_uint, threads_y: c_uint, threads_z: c_uint, shared_bytes: c_uint,
         stream: CUstream, arguments: *mut *mut c_void, extra: *mut *mut c_void
     );
+    cuLaunchKernelEx(
+        launch: *const CUlaunchConfig, function: CUfunction, arguments: *mut *mut c_void,
+        extra: *mut *mut c_void
+    );
 
     cuStreamBeginCapture_v2(stream: CUstream, mode: CUstreamCaptureMode);
     cuStreamGetCaptureInfo_v2(

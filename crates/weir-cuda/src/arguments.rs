@@ -61,6 +61,11 @@ impl Arguments {
         self.size(flag.into())
     }
 
+    /// Sets bits of the last argument.
+    pub fn raise(&mut self, flags: u64) {
+        self.values.last_mut().into_iter().for_each(|last| *last |= flags);
+    }
+
     pub fn word(&mut self, word: Word) -> &mut Self {
         self.supplied.push((self.values.len() as u32, word));
         self.size(0)

@@ -3,7 +3,10 @@
 use crate::context::{Current, Stream};
 use crate::functions::Function;
 use crate::lower::{self, Action, Grid};
-use cudarc::driver::sys::CUDA_KERNEL_NODE_PARAMS;
+use cudarc::driver::sys::{
+    CUDA_KERNEL_NODE_PARAMS, CUlaunchAttribute, CUlaunchAttributeID, CUlaunchAttributeValue,
+    CUlaunchConfig,
+};
 use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::sync::Arc;
@@ -51,21 +54,27 @@ impl Command {
         };
         let mut address = self.argument_address();
         let launch = node(function, grid, &mut address);
-        // SAFETY: the function was compiled for these arguments, which the driver copies.
+        let mut early = CUlaunchAttribute {
+            id: CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: [0; 4],
+            value: CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
+        };
+        let config = CUlaunchConfig {
+            gridDimX: launch.gridDimX,
+            gridDimY: launch.gridDimY,
+            gridDimZ: launch.gridDimZ,
+            blockDimX: launch.blockDimX,
+            blockDimY: launch.blockDimY,
+            blockDimZ: launch.blockDimZ,
+            sharedMemBytes: launch.sharedMemBytes,
+            hStream: stream.0,
+            attrs: &mut early,
+            numAttrs: function.context.gpu.starts_kernels_early().into(),
+        };
+        // SAFETY: the function was compiled for these arguments, which the driver copies. It waits
+        // for its turn by itself.
         Ok(unsafe {
-            driver.cuLaunchKernel(
-                launch.func,
-                launch.gridDimX,
-                launch.gridDimY,
-                launch.gridDimZ,
-                launch.blockDimX,
-                launch.blockDimY,
-                launch.blockDimZ,
-                launch.sharedMemBytes,
-                stream.0,
-                launch.kernelParams,
-                launch.extra,
-            )
+            driver.cuLaunchKernelEx(&config, launch.func, launch.kernelParams, launch.extra)
         }?)
     }
 }

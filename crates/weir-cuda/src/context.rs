@@ -117,6 +117,11 @@ impl Gpu {
         self.version / 1000
     }
 
+    /// Whether a kernel may start before the last has ended. Graphs record that since CUDA 12.3.
+    pub fn starts_kernels_early(&self) -> bool {
+        self.capability >= 90 && self.version >= 12030
+    }
+
     pub fn ordinal(&self) -> i32 {
         self.device
     }

@@ -17,7 +17,7 @@ const MEMORY_BOUND: usize = 64 << 20;
 pub static LOADED_COUNT: AtomicUsize = AtomicUsize::new(0);
 
 pub struct Function {
-    context: Context,
+    pub context: Context,
     module: Handle<CUmodule>,
     pub handle: Handle<CUfunction>,
     pub shared_bytes: u32,

@@ -5,7 +5,7 @@ use crate::command::Command;
 use crate::context::Context;
 use crate::functions::Functions;
 use crate::graph::Replay;
-use crate::lower::{Action, Lowering, Target};
+use crate::lower::{self, Action, Lowering, Target};
 use foldhash::HashMap;
 use std::ops::Range;
 use weir_ir::Result;
@@ -16,6 +16,12 @@ use weir_ir::kernel::Kernel;
 const LAUNCH_BOUND_WORK: u64 = 1 << 28;
 /// About what a command and its node in a graph take, on the host and the device together.
 const COMMAND_BYTES: usize = 4096;
+/// A kernel with more threads gains little from running beside another.
+const MOST_OVERLAPPING_THREADS: usize = 1 << 19;
+
+// The flags of `turn.cuh`: to run beside the last kernel, and to let the next start early.
+const OVERLAPS: u64 = 1;
+const HANDS_OVER: u64 = 2;
 
 pub struct Commands {
     context: Context,
@@ -23,6 +29,8 @@ pub struct Commands {
     /// For each kernel and for the end, the commands and the work that come before.
     starts: Vec<(usize, u64)>,
     workspace_bytes: usize,
+    /// For each kernel. All share the one workspace.
+    uses_workspace: Vec<bool>,
     /// By range of kernels. Two ranges are the same or share no kernel.
     replays: HashMap<Range<usize>, Replay>,
 }
@@ -36,24 +44,34 @@ impl Commands {
     ) -> Result<Commands> {
         let mut lowering = Lowering::new(target);
         let (mut starts, mut work) = (vec![(0, 0)], 0u64);
+        let mut uses_workspace = Vec::new();
         for kernel in kernels {
             work = work.saturating_add(kernel.work());
             lowering.kernel(kernel)?;
             starts.push((lowering.commands.len(), work));
+            uses_workspace.push(lowering.taken > 0);
         }
         let mut functions = functions.get(&lowering.sources())?.into_iter();
-        let commands = lowering.commands.into_iter().filter_map(|command| {
-            let action = match command.action {
-                Action::Launch(_, grid) => Action::Launch(functions.next()?, grid),
+        let mut lowered = lowering.commands.into_iter().peekable();
+        let commands = std::iter::from_fn(|| {
+            let lower::Command { action, mut arguments } = lowered.next()?;
+            let action = match action {
+                Action::Launch(_, grid) => {
+                    // What a library's kernel does before its turn is not documented.
+                    let hands_over = lowered.peek().is_some_and(|next| next.grid().is_some());
+                    arguments.size(0).raise(if hands_over { HANDS_OVER } else { 0 });
+                    Action::Launch(functions.next()?, grid)
+                }
                 Action::Library(call) => Action::Library(call),
             };
-            Some(Command { action, arguments: command.arguments })
+            Some(Command { action, arguments })
         });
         Ok(Commands {
             context,
             commands: commands.collect(),
             starts,
             workspace_bytes: lowering.workspace_bytes,
+            uses_workspace,
             replays: HashMap::default(),
         })
     }
@@ -71,6 +89,18 @@ impl Program for Commands {
 
     fn footprint(&self) -> usize {
         self.commands.len() * COMMAND_BYTES
+    }
+
+    fn allow_overlaps(&mut self, overlaps: &[bool]) {
+        for kernel in (0..overlaps.len()).filter(|&at| overlaps[at] && !self.uses_workspace[at]) {
+            // A library's kernel may let the next one start before its own turn has come.
+            if let [.., before, first] = &mut self.commands[..=self.starts[kernel].0]
+                && before.grid().is_some()
+                && first.grid().is_some_and(|grid| grid.thread_count() <= MOST_OVERLAPPING_THREADS)
+            {
+                first.arguments.raise(OVERLAPS);
+            }
+        }
     }
 
     unsafe fn launch(

@@ -9,7 +9,7 @@ use weir_ir::custom::{Code, Text};
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Source {
     pub body: Body,
-    /// How many 64-bit arguments it takes.
+    /// How many 64-bit arguments it takes, before the flags of its `Turn`.
     pub words: usize,
     /// The most threads that a block may have.
     pub threads: u32,
@@ -43,6 +43,7 @@ const PRELUDE: &str = concat!(
     include_str!("cuda/ops.cuh"),
     include_str!("cuda/complex.cuh"),
     include_str!("cuda/access.cuh"),
+    include_str!("cuda/turn.cuh"),
 );
 
 impl File {
@@ -90,9 +91,10 @@ impl Source {
         let (name, words, threads) = (self.name(), self.words, self.threads);
         format!(
             "constexpr int THREADS = {threads};\n{PRELUDE}{templates}\n\
-             struct Arguments {{ u64 words[{words}]; }};\n\
+             struct Arguments {{ u64 words[{words}], turn; }};\n\
              extern \"C\" __global__ void __launch_bounds__(THREADS)\n\
              {name}(const __grid_constant__ Arguments arguments) {{\n\
+             const Turn turn(arguments.turn);\n\
              const u64* w = arguments.words;\n\
              {body}}}\n"
         )

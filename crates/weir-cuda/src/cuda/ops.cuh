@@ -153,6 +153,15 @@ BRAIN_OP(Mul, "mul")
 // The ways to combine many elements, for reductions, scans and scatters.
 namespace fold {
 
+template <class T> INLINE T larger(T a, T b) { return op::Max(a, b); }
+#if __CUDA_ARCH__ >= 800
+// One instruction for the three of `op::Max`, in the first pass of every softmax.
+INLINE f32 larger(f32 a, f32 b) {
+    asm("max.NaN.f32 %0, %1, %2;" : "=f"(a) : "f"(a), "f"(b));
+    return a;
+}
+#endif
+
 #define FOLD(Name, start, combined)                                       \
     struct Name {                                                         \
         template <class T> static INLINE T identity() { return start; }   \
@@ -161,7 +170,7 @@ namespace fold {
 
 FOLD(Sum, cast<T>(0), op::Add(a, b))
 FOLD(Prod, cast<T>(1), op::Mul(a, b))
-FOLD(Max, lowest<T>(), op::Max(a, b))
+FOLD(Max, lowest<T>(), larger(a, b))
 FOLD(Min, highest<T>(), op::Min(a, b))
 FOLD(LogAddExp, lowest<T>(), op::LogAddExp(a, b))
 FOLD(Assign, cast<T>(0), b)

@@ -35,6 +35,13 @@ pub struct Command<F> {
     pub arguments: Arguments,
 }
 
+impl<F> Command<F> {
+    /// The grid, if this is one of weir's kernels.
+    pub fn grid(&self) -> Option<Grid> {
+        if let Action::Launch(_, grid) = self.action { Some(grid) } else { None }
+    }
+}
+
 /// `F` is a [`Source`] at first, and then its compiled function.
 pub enum Action<F> {
     Launch(F, Grid),
@@ -57,6 +64,10 @@ impl Grid {
     fn teams(count: usize, width: usize) -> Grid {
         let height = (BLOCK / 2 / width).max(1);
         Grid { blocks: [count.div_ceil(height), 1], threads: [width, height] }
+    }
+
+    pub fn thread_count(self) -> usize {
+        self.blocks.into_iter().chain(self.threads).product()
     }
 
     /// The bound to compile for. There are only two, so that few sizes need new code.
@@ -110,7 +121,7 @@ pub struct Lowering<'a> {
     pub commands: Vec<Command<Source>>,
     pub workspace_bytes: usize,
     /// How much of the workspace the current kernel has taken.
-    taken: usize,
+    pub taken: usize,
     /// Numbers that the current kernel passes as if they were in the table.
     constants: Vec<u64>,
 }

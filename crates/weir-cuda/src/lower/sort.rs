@@ -21,10 +21,13 @@ impl Lowering<'_> {
     /// Only the low `key_bits` of the elements differ.
     pub(super) fn sort(&mut self, sort: &Sort, key_bits: usize) -> Result<()> {
         check_positions("sort", sort.length)?;
-        if sort.length <= SHORT {
+        let passes = key_bits.div_ceil(8);
+        // One launch suits a few rows. Many long ones take less work by their digits.
+        let has_much_work = sort.rows >= 128 && sort.length > 1024 * passes.div_ceil(2);
+        if sort.length <= SHORT && !has_much_work {
             self.sort_short(sort);
         } else {
-            self.sort_by_radix(sort, key_bits.div_ceil(8));
+            self.sort_by_radix(sort, passes);
         }
         Ok(())
     }

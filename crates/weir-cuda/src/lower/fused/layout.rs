@@ -47,7 +47,9 @@ fn rows(extent: Extent) -> (usize, usize) {
     }
     // A small kernel ends soonest with one vector to a thread. A large one wants full threads.
     let spread = if extent.elements() <= 1 << 19 { BLOCK } else { 8 };
-    let fewest = threads_for(extent.reduced, LANES * VECTORS).min(MAX_BLOCK);
+    let held = threads_for(extent.reduced, LANES * VECTORS);
+    // Where a row is too long for registers, two blocks side by side hide each other's waits.
+    let fewest = if held <= MAX_BLOCK { held } else { MAX_BLOCK / 2 };
     (threads_for(extent.reduced, LANES).min(spread).max(fewest), extent.reduced)
 }
 

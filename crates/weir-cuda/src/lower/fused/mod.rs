@@ -9,6 +9,7 @@ use super::{BLOCK, Grid, Lowering};
 use crate::arguments::Arguments;
 use crate::source::Body;
 use layout::{LANES, Sharing, TILE, VECTORS};
+use std::ops::Range;
 use weir_ir::Shape;
 use weir_ir::kernel::{Access, Fused, Level, Op, Word};
 use weir_ir::rewrite::{
@@ -44,6 +45,15 @@ enum Walk {
     Columns,
 }
 
+/// A smaller operand is not worth a launch, and a larger one not the memory.
+const STRAIGHTENED_BYTES: Range<usize> = 4 << 20..256 << 20;
+
+/// The dimension that an access runs along, if it is not the last and both fill a tile.
+fn runs_across(dims: &[usize], strides: &[isize]) -> Option<usize> {
+    let (along, last) = (strides.iter().position(|&stride| stride == 1)?, dims.len() - 1);
+    (strides[last].abs() > 1 && dims[along].min(dims[last]) >= 16).then_some(along)
+}
+
 impl Lowering<'_> {
     /// Copies to contiguous memory.
     pub(super) fn copy(&mut self, dims: &[usize], from: Access, to: Word) {
@@ -63,6 +73,7 @@ impl Lowering<'_> {
         if fused.reduced.is_empty() {
             replace_reduced(&mut fused, 1);
         }
+        self.straighten_loads(&mut fused);
         let extent = fused.extent();
         let sharing = Sharing::of(extent);
         if !extent.allows_stages() && pass_count(&fused) > 1 {
@@ -76,6 +87,27 @@ impl Lowering<'_> {
             second.into_iter().for_each(|second| self.fused(second));
         } else {
             self.reduction(fused, sharing);
+        }
+    }
+
+    /// A row's elements are combined in their logical order, in which a transposed operand gives one
+    /// element for each fetch. Copying it by tiles first is faster.
+    fn straighten_loads(&mut self, fused: &mut Fused) {
+        let (dims, elements) = (&fused.dims, fused.extent().elements());
+        for value in &mut fused.values {
+            let bytes = elements * value.dtype.size();
+            if let Op::Load(from) = &mut value.op
+                && STRAIGHTENED_BYTES.contains(&bytes)
+                && !from.strides.contains(&0)
+                && runs_across(dims, &from.strides).is_some()
+            {
+                let (address, strides) = (self.temporary(bytes), contiguous_strides(dims));
+                self.copy(
+                    dims,
+                    std::mem::replace(from, Access { address, strides, ..*from }),
+                    address,
+                );
+            }
         }
     }
 
@@ -100,10 +132,7 @@ impl Lowering<'_> {
         let lanes = (16 / widest).min(8);
 
         let (mut counts, last) = (fused.dims.clone(), fused.dims.len() - 1);
-        let across = all_strides(&mut fused).iter().find_map(|strides| {
-            let along = strides.iter().position(|&stride| stride == 1)?;
-            (strides[last].abs() > 1 && counts[along].min(counts[last]) >= 16).then_some(along)
-        });
+        let across = all_strides(&mut fused).iter().find_map(|along| runs_across(&counts, along));
         counts[last] = counts[last].div_ceil(lanes);
         let grid = if let Some(across) = across {
             counts[last] = counts[last].div_ceil(TILE[0]);
