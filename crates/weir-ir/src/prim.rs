@@ -112,6 +112,11 @@ pub enum Prim {
 }
 
 impl Prim {
+    /// Its result is stored whatever comes next, so a cut after it costs no fusion.
+    pub fn is_product(&self) -> bool {
+        matches!(self, Prim::MatMul | Prim::AddMM { .. } | Prim::GatherMatMul { .. })
+    }
+
     pub fn is_elementwise(&self) -> bool {
         use Prim::*;
         matches!(self, Unary(_) | Binary(_) | Select | RandomWord | Cast | Bitcast)

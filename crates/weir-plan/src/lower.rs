@@ -280,11 +280,14 @@ impl Builder {
     ) -> View {
         let (result, _) = self.output(shape, dtype);
         let mut groups = Vec::new();
-        let mut start = 0;
+        let (mut start, mut was_constant) = (0, false);
         for piece in pieces.iter().filter(|piece| piece.elements() > 0) {
             let mut to = result.with_layout(&piece.shape, result.strides.clone());
             to.offset = Offset::constant(start * result.strides[axis]);
-            let beside = groups.last().copied();
+            // Or an array that grows by zeros would need other code when it happens to double.
+            let is_constant = matches!(self.bases[piece.base].origin, Origin::Scalar(_));
+            let is_alike = std::mem::replace(&mut was_constant, is_constant) == is_constant;
+            let beside = groups.last().copied().filter(|_| is_alike);
             groups.push(self.write_piece(piece.operand(), to.operand(), piece.elements(), beside));
             start += piece.shape[axis] as isize;
         }

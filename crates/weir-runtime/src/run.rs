@@ -37,6 +37,8 @@ pub(crate) struct Run {
     epoch: u64,
     index_count: usize,
     loaded_bytes: usize,
+    /// The bytes of inputs that only wait to be copied into longer arrays.
+    outgrown_bytes: usize,
 }
 
 pub(crate) struct Input {
@@ -146,14 +148,21 @@ impl Run {
             epoch,
             index_count: 0,
             loaded_bytes: 0,
+            outgrown_bytes: 0,
         }
     }
 
-    /// Files that only this work needs are read a part at a time.
+    /// Files that only this work needs are read a part at a time. And since a launch holds all its
+    /// inputs, the caches of a model's layers grow a few at a time.
     fn is_full(&self) -> bool {
+        let ends_with_product = || {
+            let last = self.graph.nodes.last().map(|node| &node.source);
+            matches!(last, Some(Source::Op { prim, .. }) if prim.is_product())
+        };
         self.nodes.len() >= MAX_NODES
             || self.index_count >= FAULT_SLOTS / 8
             || self.loaded_bytes > bounds::PENDING_BYTES.get()
+            || self.outgrown_bytes > bounds::PENDING_BYTES.get() / 8 && ends_with_product()
     }
 
     fn add(&mut self, node: &Arc<Node>, source: Source, keep: Keep) -> NodeId {
@@ -178,8 +187,16 @@ impl Run {
         inputs: SmallVec<[NodeId; 4]>,
         keep: Keep,
     ) -> NodeId {
-        if matches!(prim, Prim::Gather { .. } | Prim::Scatter { .. }) {
-            self.index_count += inputs.len();
+        match prim {
+            Prim::Gather { .. } | Prim::Scatter { .. } => self.index_count += inputs.len(),
+            Prim::Concatenate { .. } => {
+                let is_input =
+                    |&id: &usize| matches!(self.graph.nodes[id].source, Source::Input { .. });
+                let pieces = inputs.iter().map(|&id| id as usize).filter(is_input);
+                let dropped = pieces.map(|id| &self.nodes[id]).filter(|piece| !piece.is_named());
+                self.outgrown_bytes += dropped.map(|piece| piece.bytes()).sum::<usize>();
+            }
+            _ => {}
         }
         self.arguments.extend_from_slice(words);
         self.add(

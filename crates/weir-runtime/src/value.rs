@@ -59,10 +59,7 @@ impl Value {
             }
             _ => Kind::Ordinary,
         };
-        let is_product = matches!(
-            action,
-            Action::Prim(Prim::MatMul | Prim::AddMM { .. } | Prim::GatherMatMul { .. }, _)
-        );
+        let is_product = matches!(&action, Action::Prim(prim, _) if prim.is_product());
         let signature = match &action {
             Action::Prim(prim, _) if kind == Kind::Ordinary => window::signature(prim, shape.len()),
             _ => 0,

@@ -118,6 +118,11 @@ impl Lowering<'_> {
             replace_reduced(&mut fused, 1);
             fused.reduced = 0..0;
         }
+        // A fill or a copy has one code for all of an array and for a part, as when a cache grows.
+        if let ([_], [_]) = (&fused.dims[..], &fused.values[..]) {
+            fused.dims.insert(0, 1);
+            all_strides(&mut fused).into_iter().for_each(|strides| strides.insert(0, strides[0]));
+        }
         let mut widest = 1;
         for value in fused.values.iter_mut().filter(|value| value.level != Level::Uniform) {
             value.level = Level::Row;
