@@ -7,7 +7,6 @@ use std::sync::{Arc, OnceLock};
 use weir_ir::{Error, Result};
 use wgpu::{Buffer, BufferUsages, ErrorFilter};
 
-#[derive(Clone)]
 pub struct Context {
     pub device: wgpu::Device,
     pub queue: wgpu::Queue,

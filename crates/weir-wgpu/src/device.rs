@@ -4,7 +4,7 @@ use crate::blocks::Blocks;
 use crate::context::Context;
 use crate::pipelines::Pipelines;
 use crate::program::Commands;
-use crate::queue::{Batch, Queue, SLOT_BYTES};
+use crate::queue::{Queue, SLOT_BYTES};
 use parking_lot::Mutex;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, AtomicUsize, Ordering::Relaxed};
@@ -15,7 +15,7 @@ use weir_ir::kernel::Kernel;
 use wgpu::{Buffer, BufferUsages, MapMode};
 
 /// Copies to and from the host go in pieces of this size. Those in flight fit in the one block of
-/// host memory that wgpu keeps, since a driver may take a millisecond to give another.
+/// host memory that wgpu keeps, since a driver may take milliseconds to give another.
 const PIECE_BYTES: usize = 1 << 20;
 
 /// What programs need of their device.
@@ -23,7 +23,7 @@ pub struct Shared {
     pub context: Context,
     pub blocks: Mutex<Blocks>,
     pub pipelines: Mutex<Pipelines>,
-    pub queue: Arc<Queue>,
+    pub queue: Queue,
     /// The address of the first fault slot.
     pub faults: Address,
 }
@@ -41,7 +41,7 @@ impl Device {
         let mut blocks = Blocks::new(&context)?;
         let faults = blocks.reserve();
         blocks.map(&context, faults, FAULT_SLOTS * SLOT_BYTES)?;
-        let queue = Queue::start(context.clone(), blocks.locate(faults).0.clone())?;
+        let queue = Queue::new(blocks.locate(faults).0.clone());
         let downloads = Mutex::new(context.buffer(PIECE_BYTES, BufferUsages::MAP_READ)?);
         let shared = Shared {
             context,
@@ -65,11 +65,10 @@ impl Device {
         let ((buffer, offset), staging) = (self.locate(from), self.downloads.lock());
         let skipped = offset as usize % 4;
         let length = (skipped + bytes.len()).next_multiple_of(4) as u64;
-        let mut batch = Batch::new(context);
-        let encoder = &mut batch.encoder;
+        let mut encoder = context.device.create_command_encoder(&Default::default());
         encoder.copy_buffer_to_buffer(&buffer, offset - skipped as u64, &staging, 0, length);
         encoder.map_buffer_on_submit(&staging, MapMode::Read, ..length, |_| {});
-        queue.finish(queue.submit(batch)?)?;
+        queue.finish(context, queue.submit(context, encoder, None)?)?;
         let mapped = staging.get_mapped_range(..length).map_err(|error| context.fail(error))?;
         bytes.copy_from_slice(&mapped[skipped..skipped + bytes.len()]);
         drop(mapped);
@@ -112,13 +111,13 @@ impl Backend for Device {
         context.guard(|| {
             for (offset, piece) in (start..).step_by(PIECE_BYTES).zip(bytes.chunks(PIECE_BYTES)) {
                 if piece.len().is_multiple_of(4) {
-                    queue.write(&buffer, offset, piece)?;
+                    context.queue.write_buffer(&buffer, offset, piece);
                 } else {
                     let padded = [piece, &[0; 4][piece.len() % 4..]].concat();
-                    queue.write(&buffer, offset, &padded)?;
+                    context.queue.write_buffer(&buffer, offset, &padded);
                 }
                 if self.staged.fetch_add(piece.len(), Relaxed) + piece.len() >= PIECE_BYTES {
-                    queue.finish(self.fence()? - 1)?;
+                    queue.finish(context, self.fence()? - 1)?;
                 }
             }
             Ok(())
@@ -138,12 +137,16 @@ impl Backend for Device {
         let Shared { context, queue, .. } = &*self.shared;
         context.guard(|| match self.staged.swap(0, Relaxed) {
             0 => Ok(queue.last_fence()),
-            _ => queue.submit(Batch::new(context)),
+            _ => queue.submit(
+                context,
+                context.device.create_command_encoder(&Default::default()),
+                None,
+            ),
         })
     }
 
     fn wait(&self, fence: Fence, timeout: Duration) -> Result<Fence> {
-        self.shared.queue.wait(fence, timeout)
+        self.shared.queue.wait(&self.shared.context, fence, timeout)
     }
 
     fn fault_slots(&self) -> (&[AtomicI64], Address) {

@@ -4,7 +4,7 @@ use crate::blocks::{BATCH_BYTES, Blocks};
 use crate::device::Shared;
 use crate::lower::{ALIGNMENT, Derived, FIRST_DERIVED, Lowering};
 use crate::pipelines::Pipeline;
-use crate::queue::{Batch, SLOT_BYTES};
+use crate::queue::SLOT_BYTES;
 use crate::shader::{Parameter, Region};
 use std::ops::Range;
 use std::sync::Arc;
@@ -95,13 +95,14 @@ impl Command {
     }
 }
 
-/// Records and submits commands from the first on, until their parameters fill a batch. Returns how
+/// Encodes and submits commands from the first on, until their parameters fill a batch. Returns how
 /// many it took.
 fn submit(shared: &Shared, commands: &mut [Command], table: &Table) -> Result<usize> {
     let (context, blocks) = (&shared.context, &mut *shared.blocks.lock());
-    let mut batch = Batch::new(context);
-    let mut pass = batch.encoder.begin_compute_pass(&Default::default());
-    let (mut numbers, mut spans, mut starts) = (Vec::<u32>::new(), Vec::new(), Vec::new());
+    let mut encoder = context.device.create_command_encoder(&Default::default());
+    let mut pass = encoder.begin_compute_pass(&Default::default());
+    let (mut numbers, mut slots, mut taken) = (Vec::<u32>::new(), None, 0);
+    let (mut spans, mut starts) = (Vec::new(), Vec::new());
     for command in commands {
         let offset = 4 * numbers.len();
         if offset > BATCH_BYTES {
@@ -114,7 +115,7 @@ fn submit(shared: &Shared, commands: &mut [Command], table: &Table) -> Result<us
             let addresses = table.addresses(region);
             if region.address == FAULTS_WORD {
                 let slot = |address| (address - shared.faults) as usize / SLOT_BYTES;
-                cover(&mut batch.slots, slot(addresses.start)..slot(addresses.end));
+                cover(&mut slots, slot(addresses.start)..slot(addresses.end));
             }
             cover(&mut spans[view.binding], addresses);
         }
@@ -138,12 +139,13 @@ fn submit(shared: &Shared, commands: &mut [Command], table: &Table) -> Result<us
         }
         numbers.resize(numbers.len().next_multiple_of(ALIGNMENT / 4), 0);
         pass.dispatch_workgroups(width, height, 1);
-        batch.dispatches += 1;
+        taken += 1;
     }
     drop(pass);
-    batch.parameters = (!numbers.is_empty()).then(|| (blocks.parameters.clone(), numbers));
-    let taken = batch.dispatches;
-    shared.queue.submit(batch).map(|_| taken)
+    if !numbers.is_empty() {
+        context.queue.write_buffer(&blocks.parameters, 0, bytemuck::cast_slice(&numbers));
+    }
+    shared.queue.submit(context, encoder, slots).map(|_| taken)
 }
 
 impl Commands {

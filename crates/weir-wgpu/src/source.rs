@@ -140,7 +140,8 @@ impl Source {
             let place = format!("@group(0) @binding({})", binding + 1);
             emit!(text, "{place} var<storage, read_write> memory{binding}: array<{element}>;");
         }
-        emit!(text, "const THREADS = {THREADS};\n{}{}{MAIN}", self.code, self.templates.concat());
+        let templates = unrolled(&self.templates.concat());
+        emit!(text, "const THREADS = {THREADS};\n{}{templates}{MAIN}", self.code);
         with_library(text)
     }
 }
@@ -153,6 +154,28 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
     if group < p.workgroups { run(group, i32(thread)); }
 }
 ";
+
+/// Writes out each `UNROLL i < COUNT { .. }` of a template, which WGSL has no way to ask for. A driver
+/// lets a load from before overlap with such steps, and not with a loop.
+fn unrolled(template: &str) -> String {
+    let mut pieces = template.split("UNROLL ");
+    let mut text = String::from(pieces.next().unwrap_or_default());
+    for piece in pieces {
+        let mut depth = 0;
+        let end = piece.find(|letter| {
+            depth += i32::from(letter == '{') - i32::from(letter == '}');
+            letter == '}' && depth == 0
+        });
+        let (statement, rest) = piece.split_at(end.expect("its braces match") + 1);
+        let (head, body) = statement.split_once(" {").expect("it has a body");
+        let (name, count) = head.split_once(" < ").expect("it has a count");
+        for step in 0..count.parse::<usize>().expect("the count is a number") {
+            emit!(text, "{{ const {name} = {step};{body}");
+        }
+        text += rest;
+    }
+    text
+}
 
 fn names(text: &str) -> impl Iterator<Item = &str> {
     text.split(|letter: char| !letter.is_ascii_alphanumeric() && letter != '_')

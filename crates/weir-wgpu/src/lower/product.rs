@@ -37,7 +37,7 @@ pub struct Product {
 
 /// Whether tiles would be mostly empty. The left operand's lines must then run along the sum.
 pub fn is_thin(m: usize, n: usize) -> bool {
-    m <= 8 || n <= 4
+    m <= 16 || n <= 4
 }
 
 impl Shader {
@@ -118,7 +118,7 @@ impl Lowering {
             None => (8, include_str!("../wgsl/thin_quads.wgsl")),
         };
         // A larger team than it takes to fill the device only has more to combine.
-        let filling = (ENOUGH_GROUPS * THREADS).div_ceil(teams).next_power_of_two();
+        let filling = (2 * ENOUGH_GROUPS * THREADS).div_ceil(teams).next_power_of_two();
         let most = if along_sum { filling.clamp(32, THREADS) } else { 32 };
         let team =
             Team::new(k.div_ceil(turn).next_power_of_two().min(most), along_sum, &self.abilities);

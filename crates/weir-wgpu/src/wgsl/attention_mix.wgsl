@@ -23,7 +23,7 @@ fn mix_in(block: mat4x4f, others: vec2i, at: i32, thread: i32) {
         // Turning the block, and not indexing it, keeps it in registers.
         weights = mat4x4f(weights[1], weights[2], weights[3], weights[0]);
         next = fetch_mixed(start + 16 + thread / 16, others.y, at);
-        for (var i = 0; i < 16; i++) {
+        UNROLL i < 16 {
             let column = of_owned[thread / 16 * 16 + i];
             low_sums = add_outer(low_sums, column, of_others[16 * i + thread % 16]);
             if MIXED_WIDTH > 64 { high_sums = add_outer(high_sums, column, of_others[THREADS + 16 * i + thread % 16]); }
@@ -39,10 +39,9 @@ fn scale_sums(by: vec4f) {
 
 fn put_sums(at: i32, thread: i32) {
     let first = first_owned + thread / 16 * 4;
-    var low = low_sums;
-    var high = high_sums;
-    for (var i = 0; i < min(4, owned_count() - first); i++) {
-        put(first + i, at, low[i]);
-        if MIXED_WIDTH > 64 { put(first + i, at + 64, high[i]); }
+    UNROLL i < 4 {
+        if first + i >= owned_count() { return; }
+        put(first + i, at, low_sums[i]);
+        if MIXED_WIDTH > 64 { put(first + i, at + 64, high_sums[i]); }
     }
 }

@@ -21,7 +21,7 @@ fn products(second: bool, others: vec2i, thread: i32) -> mat4x4f {
         of_others[thread % 4 * PADDED + thread / 4] = next[1];
         workgroupBarrier();
         next = mat2x4f(own_quad(second, own, done + 16 + at), other_quad(second, other, done + 16 + at));
-        for (var quad = 0; quad < 4; quad++) {
+        UNROLL quad < 4 {
             let y = thread / 16 * 16 + quad;
             let x = thread % 16 + quad * PADDED;
             let features = transpose(mat4x4f(of_owned[y], of_owned[y + 4], of_owned[y + 8], of_owned[y + 12]));

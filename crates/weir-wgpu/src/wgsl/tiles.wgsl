@@ -62,7 +62,7 @@ fn run(group: i32, thread: i32) {
         }
         workgroupBarrier();
         if fetches && start + 16 < end { next = fetch(is_right, line, start + 16 + step); }
-        for (var i = 0; i < 16; i++) {
+        UNROLL i < 16 {
             let rows = staged[i * 2 * EDGE + y];
             let columns = staged[i * 2 * EDGE + EDGE + x];
             sums00 = add_outer(sums00, rows, columns);
