@@ -36,13 +36,17 @@ def test_a_permuted_input_gives_the_bits_of_its_copy(device, rng, shape, order, 
         np.testing.assert_allclose(got, want, 1e-5 if on_wgpu() else 0, err_msg=str(number))
 
 
-@pytest.mark.parametrize("width", [1030, 4100])
-def test_wide_columns_reduce_alike_alone_and_fused(device, rng, width):
-    host = rng.standard_normal((1100, width), np.float32)
-    host[5, 7] = np.nan
+@pytest.mark.parametrize("shape", [(300, 1030), (70, 9000), (1500, 200), (3, 100_001)], ids=str)
+def test_large_arrays_reduce_alike_alone_and_fused(device, rng, shape):
+    host = rng.standard_normal(shape, np.float32)
     a = mx.array(host)
-    assert_close(a.max(0), host.max(0), 0)
-    np.testing.assert_allclose(a.sum(0), (a * 2 / 2).sum(0), 0, 1e-3 if on_wgpu() else 0)
+    for axis in (0, 1, None):
+        alone = a.sum(axis)
+        assert_close(alone, host.sum(axis, np.float64), 1e-4)
+        np.testing.assert_allclose(alone, (a * 2 / 2).sum(axis), 0, 1e-3 if on_wgpu() else 0)
+    assert_close(a - a.max(1, keepdims=True), host - host.max(1, keepdims=True), 0)
+    host[2, 7] = np.nan
+    assert_close(mx.array(host).max(0), host.max(0), 0)
 
 
 @pytest.mark.parametrize("sizes", [(1, 5, 1), (3, 3, 3), (2100, 5, 1), (4, 2, 7)], ids=str)

@@ -1,11 +1,12 @@
-//! How a kernel's index space is cut into tiles. With a reduction, the extent alone decides.
+//! How a kernel's index space is cut into tiles. The extent alone decides a reduction's order.
 
 use crate::layout::Tile;
 use std::ops::Range;
-use weir_ir::kernel::{Extent, Fused, Level, Op};
+use weir_ir::kernel::{Extent, Fused, Level, Op, Value};
 use weir_ir::shape::element_count;
 
-/// The most elements in a tile: a few registers of this size fit the first cache.
+/// The most elements in a usual tile: a few registers of this size fit the first cache. A long row
+/// is reduced in chunks of this size, whatever its tiles.
 pub const TILE: usize = 1024;
 
 /// The most steps in which a column is summed one after another. Past that, sums are pairwise.
@@ -16,7 +17,7 @@ pub enum Sweep {
     /// Each tile stands alone: there is no reduction, or it holds whole rows of it.
     Tiles,
     /// The reduction runs down the grid's rows. A *strip* is the tiles above one another, and each
-    /// *group* of its tiles gives one partial result.
+    /// *group* of its tiles gives partial results of its own.
     Strips,
 }
 
@@ -64,20 +65,17 @@ impl Grid {
             columns >= 8 && kernel.dims[axis] * columns > TILE
         };
         let crossing = crossing.filter(needs_panels);
-        let varying = kernel.values.iter().filter(|value| value.level == Level::Element).count();
-        let widest = match crossing {
-            Some(_) => TILE / 2,
-            // With so few registers, longer runs in memory are worth more than the first cache.
-            None if reduces && varying <= 2 && extent.elements() >= 1 << 20 => 4 * TILE,
-            None => TILE,
-        };
+        let scale = if crossing.is_none() && is_light(kernel) { 4 } else { 1 };
         let grid = |sweep, [planes, rows, columns]: [usize; 3], moving| {
-            // A row that is cut makes tiles of one row, however wide they are. So their width has
-            // no say in the order of a sum.
-            let (tile_rows, tile_columns) = if columns <= TILE {
+            // The height of a strip's tiles sets the order in which columns are summed. A row that
+            // is cut makes tiles of one row however wide they are, so there the width is free.
+            let (tile_rows, tile_columns) = if columns > TILE {
+                let widest = if crossing.is_some() { TILE / 2 } else { scale * TILE };
+                (1, columns.div_ceil(columns.div_ceil(widest)).next_multiple_of(64).min(columns))
+            } else if sweep == Sweep::Strips && columns > 1 {
                 (rows.min(TILE / columns), columns)
             } else {
-                (1, columns.div_ceil(columns.div_ceil(widest)).next_multiple_of(64).min(columns))
+                (rows.min(scale * TILE / columns), columns)
             };
             Grid { sweep, extent, planes, rows, columns, tile_rows, tile_columns, moving, crossing }
         };
@@ -117,6 +115,16 @@ impl Grid {
     /// How many groups a strip has.
     pub fn groups(&self) -> usize {
         self.down().div_ceil(self.group_tiles())
+    }
+
+    /// How many partial results a strip has: one for each group, or for each chunk of a long row.
+    pub fn partials(&self) -> usize {
+        if self.columns == 1 { self.rows.div_ceil(TILE) } else { self.groups() }
+    }
+
+    /// How many of those come before a group's.
+    pub fn partials_before(&self, group: usize) -> usize {
+        if self.columns == 1 { group * self.tile_rows / TILE } else { group }
     }
 
     /// The tiles of a group, counted down its strip.
@@ -167,6 +175,20 @@ impl Grid {
         let elements = Tile::run(start, rows * columns);
         Place { elements, rows: Tile::run(first_row, shape.rows()), shape, along }
     }
+}
+
+/// Whether a kernel is large and needs so few registers that longer tiles pay: they take fewer
+/// steps, and run further in memory.
+fn is_light(kernel: &Fused) -> bool {
+    let registers = |value: &Value| match value.op {
+        Op::Reduce(..) => 1,
+        _ if value.level < Level::Element => 0,
+        Op::Load(_) => 1,
+        // A 16-bit float is also widened and narrowed.
+        _ if value.dtype.accumulator() != value.dtype => 3,
+        _ => 1,
+    };
+    kernel.extent().elements() >= 1 << 18 && kernel.values.iter().map(registers).sum::<usize>() <= 3
 }
 
 /// Whether a load has neighbours in memory along `axis`, while it leaps along the last.

@@ -54,9 +54,9 @@ impl Interpreter {
         let (tasks, partial_rows) = match grid.sweep {
             Sweep::Tiles => (grid.tiles(), 0),
             Sweep::Strips if splits => {
-                (grid.strips() * grid.groups(), grid.strips() * grid.groups())
+                (grid.strips() * grid.groups(), grid.strips() * grid.partials())
             }
-            Sweep::Strips => (grid.strips(), grid.groups()),
+            Sweep::Strips => (grid.strips(), grid.partials()),
         };
         let partial_bytes = aligned(partial_rows * grid.tile_columns * schedule.widest_reduction);
         let partials = partial_bytes * schedule.reductions;

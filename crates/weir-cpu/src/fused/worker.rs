@@ -2,7 +2,7 @@
 
 use super::Interpreter;
 use super::ahead::ReadAhead;
-use super::grid::Place;
+use super::grid::{Place, TILE};
 use super::panels::Corner;
 use super::schedule::{Action, Routine, Step};
 use crate::block::{self, Block};
@@ -106,7 +106,7 @@ impl<'a> Worker<'a> {
         let Interpreter { grid, schedule, .. } = self.kernel;
         let tiles = grid.group(group);
         let Extent { reduced: rows, inner: width, .. } = grid.in_strip(strip, tiles.start).shape;
-        let partial = self.first_partial(strip) + group * width;
+        let partial = self.first_partial(strip) + grid.partials_before(group) * width;
         for down in tiles.clone() {
             let closes = (down + 1 == tiles.end).then_some(rows);
             let share = Share { partial, opens: down == tiles.start, closes };
@@ -127,7 +127,7 @@ impl<'a> Worker<'a> {
 
     fn first_partial(&self, strip: usize) -> usize {
         let Interpreter { grid, splits, .. } = self.kernel;
-        if *splits { strip * grid.groups() * grid.tile_columns } else { 0 }
+        if *splits { strip * grid.partials() * grid.tile_columns } else { 0 }
     }
 
     fn run(&self, routine: &Routine, place: &Place, share: Share) {
@@ -206,7 +206,7 @@ impl<'a> Worker<'a> {
                 Action::Accumulate(reducer, number) => {
                     let (partial, width) = (partial(number), place.shape.inner);
                     if self.kernel.grid.extent.inner == 1 {
-                        (reducer.rows)(partial, operand(0), 1, tile.length);
+                        reduce_chunks(reducer, size, partial, operand(0), tile.length);
                         return register;
                     }
                     match share.opens {
@@ -219,7 +219,7 @@ impl<'a> Worker<'a> {
                     }
                 }
                 Action::Total(reducer, number) => {
-                    reducer.fold(size, partial(number), self.kernel.grid.groups(), tile.length);
+                    reducer.fold(size, partial(number), self.kernel.grid.partials(), tile.length);
                     return partial(number);
                 }
             }
@@ -287,6 +287,18 @@ unsafe fn reduce(reducer: Reducer, size: usize, out: *mut u8, from: *mut u8, sha
         for slab in 0..outer {
             let rest = from.add((slab * reduced + 1) * inner * size);
             (reducer.absorb)(out.add(slab * inner * size), rest, reduced - 1, inner);
+        }
+    }
+}
+
+/// Reduces each chunk of a part of a long row.
+unsafe fn reduce_chunks(reducer: Reducer, size: usize, out: *mut u8, from: *mut u8, length: usize) {
+    let (whole, rest) = (length / TILE, length % TILE);
+    // SAFETY: `from` holds `length` elements, and `out` has room for a result for each chunk.
+    unsafe {
+        (reducer.rows)(out, from, whole, TILE);
+        if rest > 0 {
+            (reducer.rows)(out.add(whole * size), from.add(whole * TILE * size), 1, rest);
         }
     }
 }
