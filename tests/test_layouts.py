@@ -10,6 +10,7 @@ from switches import on_wgpu, switched
 #: The shape in memory, and the axes' order in the view.
 PERMUTED = [
     ((300, 1500), (1, 0)),
+    ((520, 1101), (1, 0)),
     ((2100, 150), (1, 0)),
     ((9001, 40), (1, 0)),
     ((70_001, 3), (1, 0)),

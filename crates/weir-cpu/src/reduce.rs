@@ -113,12 +113,28 @@ unsafe fn absorb<T: Number, C: Combine<T>>(
     count: usize,
     width: usize,
 ) {
+    /// Totals that stay in registers while several rows go past.
+    const ABREAST: usize = 32;
     let (totals, from) = (totals.cast::<T>(), from.cast::<T>());
+    let held = if count > 1 { width / ABREAST * ABREAST } else { 0 };
     vectorized(
         #[inline(always)]
         move || {
+            for start in (0..held).step_by(ABREAST) {
+                // SAFETY: the contract of `Reducer`.
+                unsafe {
+                    let mut own = totals.add(start).cast::<[T; ABREAST]>().read();
+                    for row in 0..count {
+                        let next = from.add(row * width + start).cast::<[T; ABREAST]>().read();
+                        for lane in 0..ABREAST {
+                            own[lane] = C::update(own[lane], next[lane]);
+                        }
+                    }
+                    totals.add(start).cast::<[T; ABREAST]>().write(own);
+                }
+            }
             for row in 0..count {
-                for column in 0..width {
+                for column in held..width {
                     // SAFETY: the contract of `Reducer`.
                     unsafe {
                         let total = totals.add(column);

@@ -10,7 +10,7 @@ use weir_ir::shape::element_count;
 pub const TILE: usize = 1024;
 
 /// The most steps in which a column is summed one after another. Past that, sums are pairwise.
-const RUN: usize = 32;
+pub const RUN: usize = 32;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Sweep {
@@ -34,6 +34,8 @@ pub struct Grid {
     pub moving: Range<usize>,
     /// The dimension along which some load runs through memory, if that is not the last.
     pub crossing: Option<usize>,
+    /// Whether the long rows were columns, and so are reduced as those are: in runs.
+    pub turned: bool,
 }
 
 /// Where a tile is, and what it holds.
@@ -49,15 +51,22 @@ pub struct Place {
 }
 
 impl Grid {
-    /// It may reorder the dimensions of a kernel that has no reduction.
+    /// It may reorder the kernel's dimensions.
     pub fn new(kernel: &mut Fused) -> Grid {
+        let turned = has_contiguous_columns(kernel);
+        if turned {
+            let (start, count, rank) =
+                (kernel.reduced.start, kernel.reduced.len(), kernel.dims.len());
+            rotate(kernel, start..rank, count);
+            kernel.reduced = rank - count..rank;
+        }
         let extent = kernel.extent();
         let Extent { outer, reduced, inner } = extent;
         let rank = kernel.dims.len();
         let reduces = kernel.values.iter().any(|value| matches!(value.op, Op::Reduce(..)));
         let mut crossing = crossing_axis(kernel);
         if let Some(axis) = crossing.filter(|_| !reduces) {
-            move_before_last(kernel, axis);
+            rotate(kernel, axis..rank - 1, 1);
             crossing = Some(rank - 2);
         }
         let needs_panels = |&axis: &usize| {
@@ -77,7 +86,18 @@ impl Grid {
             } else {
                 (rows.min(scale * TILE / columns), columns)
             };
-            Grid { sweep, extent, planes, rows, columns, tile_rows, tile_columns, moving, crossing }
+            Grid {
+                sweep,
+                extent,
+                planes,
+                rows,
+                columns,
+                tile_rows,
+                tile_columns,
+                moving,
+                crossing,
+                turned,
+            }
         };
         if reduces {
             return if reduced * inner <= TILE && (inner == 1 || reduced <= 2 * RUN) {
@@ -117,14 +137,19 @@ impl Grid {
         self.down().div_ceil(self.group_tiles())
     }
 
+    /// The elements of a long row that give one partial result.
+    fn chunk(&self) -> usize {
+        if self.turned { RUN } else { TILE }
+    }
+
     /// How many partial results a strip has: one for each group, or for each chunk of a long row.
     pub fn partials(&self) -> usize {
-        if self.columns == 1 { self.rows.div_ceil(TILE) } else { self.groups() }
+        if self.columns == 1 { self.rows.div_ceil(self.chunk()) } else { self.groups() }
     }
 
     /// How many of those come before a group's.
     pub fn partials_before(&self, group: usize) -> usize {
-        if self.columns == 1 { group * self.tile_rows / TILE } else { group }
+        if self.columns == 1 { group * self.tile_rows / self.chunk() } else { group }
     }
 
     /// The tiles of a group, counted down its strip.
@@ -211,16 +236,30 @@ fn crossing_axis(kernel: &Fused) -> Option<usize> {
     Some(axis)
 }
 
-fn move_before_last(kernel: &mut Fused, axis: usize) {
+/// Whether a kernel only reduces long columns that are contiguous in memory, and has so many that
+/// its tiles would be one row high.
+fn has_contiguous_columns(kernel: &Fused) -> bool {
+    let Extent { reduced, inner, .. } = kernel.extent();
+    let runs_down = |value: &Value| match &value.op {
+        Op::Load(access) => access.strides[kernel.reduced.end - 1].abs() <= 1,
+        _ => true,
+    };
+    reduced > TILE
+        && inner > TILE / 2
+        && kernel.values.iter().all(runs_down)
+        && kernel.stores.iter().all(|store| store.level == Level::Row)
+}
+
+/// Moves the first `count` of some dimensions behind the others.
+fn rotate(kernel: &mut Fused, moved: Range<usize>, count: usize) {
     let Fused { dims, values, stores, .. } = kernel;
     let loads = values.iter_mut().filter_map(|value| match &mut value.op {
         Op::Load(access) => Some(&mut access.strides),
         Op::Coordinate(strides) => Some(strides),
         _ => None,
     });
-    let moved = axis..dims.len() - 1;
-    dims[moved.clone()].rotate_left(1);
+    dims[moved.clone()].rotate_left(count);
     for strides in loads.chain(stores.iter_mut().map(|store| &mut store.to.strides)) {
-        strides[moved.clone()].rotate_left(1);
+        strides[moved.clone()].rotate_left(count);
     }
 }

@@ -2,7 +2,7 @@
 
 use super::Interpreter;
 use super::ahead::ReadAhead;
-use super::grid::{Place, TILE};
+use super::grid::{Place, RUN, TILE};
 use super::panels::Corner;
 use super::schedule::{Action, Routine, Step};
 use crate::block::{self, Block};
@@ -12,6 +12,7 @@ use crate::number::with_size;
 use crate::reduce::Reducer;
 use crate::simd::vectorized;
 use std::cell::Cell;
+use std::mem::MaybeUninit;
 use weir_ir::kernel::{Extent, Level};
 
 pub struct Worker<'a> {
@@ -206,7 +207,9 @@ impl<'a> Worker<'a> {
                 Action::Accumulate(reducer, number) => {
                     let (partial, width) = (partial(number), place.shape.inner);
                     if self.kernel.grid.extent.inner == 1 {
-                        reduce_chunks(reducer, size, partial, operand(0), tile.length);
+                        let reduce =
+                            if self.kernel.grid.turned { reduce_runs } else { reduce_chunks };
+                        reduce(reducer, size, partial, operand(0), tile.length);
                         return register;
                     }
                     match share.opens {
@@ -300,6 +303,27 @@ unsafe fn reduce_chunks(reducer: Reducer, size: usize, out: *mut u8, from: *mut 
         if rest > 0 {
             (reducer.rows)(out.add(whole * size), from.add(whole * TILE * size), 1, rest);
         }
+    }
+}
+
+/// Reduces each run of a part of a column, one element after another, with many runs abreast.
+unsafe fn reduce_runs(reducer: Reducer, size: usize, out: *mut u8, from: *mut u8, length: usize) {
+    let mut buffer = MaybeUninit::<[u64; TILE]>::uninit();
+    let (steps, whole) = (buffer.as_mut_ptr().cast::<u8>(), length / RUN);
+    let reduce = |first: usize, count: usize, length: usize| {
+        let runs = Block::rows(from, RUN).at(first, 0, size);
+        // SAFETY: `from` holds these runs, the buffer has room for them, and `out` for their results.
+        unsafe {
+            block::copy(size, Block::rows(steps, count), runs.transposed(), length, count);
+            (reducer.absorb)(steps, steps.add(count * size), length - 1, count);
+            block::copy_bytes(out.add(first * size), steps, count * size);
+        }
+    };
+    (0..whole)
+        .step_by(TILE / RUN)
+        .for_each(|first| reduce(first, (whole - first).min(TILE / RUN), RUN));
+    if whole * RUN < length {
+        reduce(whole, 1, length % RUN);
     }
 }
 

@@ -189,9 +189,14 @@ fn random_kernels_match_the_reference() {
 #[test]
 fn a_sum_depends_on_its_extent_alone_and_is_accurate() {
     let random = &mut Random::new(1);
-    for [outer, reduced, inner] in
-        [[1, 600_000, 1], [40, 3000, 1], [50, 30, 1], [2, 90_000, 3], [1, 300, 1100]]
-    {
+    for [outer, reduced, inner] in [
+        [1, 600_000, 1],
+        [40, 3000, 1],
+        [50, 30, 1],
+        [2, 90_000, 3],
+        [1, 300, 1100],
+        [1, 1110, 520],
+    ] {
         let values: Vec<f64> =
             random.fractions(outer * reduced * inner).iter().map(|x| x + 2.0).collect();
         let [plain, strided] = [vec![reduced], vec![reduced / 10, 10]].map(|reduced| {
