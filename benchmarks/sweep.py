@@ -80,7 +80,7 @@ pad               | x.pad(a, 2)                     | F.pad(a, (2, 2, 2, 2))
 diag              | x.diag(a[0])
 kron              | x.kron(a[:, :16], b[:2, :8])    | x.kron(a[:, :16], b[:2, :8].contiguous())
 outer             | x.outer(a[:, 0], b[0])
-eye               | x.eye(len(a))                   | x.eye(len(a), device=a.device)
+eye               | x.eye(*a.shape)                 | x.eye(*a.shape, device=a.device)
 arange            | x.arange(a.size)                | x.arange(a.numel(), device=a.device)
 index rows        | a[i]
 index columns     | a[:, j[0]]
