@@ -133,16 +133,19 @@ print([seen, plans, weights, sum(layer.nbytes for layer in cache)])
 """
     seen, plans, weights, cache = script(model, text)
     resident, peak, kernels = (max(column) - column[0] for column in zip(*seen, strict=True))
-    # mlx-lm's cache grows seven times, by 256 places. Three steps differ each time: the one that
-    # fills the cache, the one that grows it, and the first with the new shape. A step is two
-    # plans at most, or four when it grows the layers a few at a time. A GPU that has run dry starts
-    # its next steps in smaller parts.
-    steps, most_plans = (3, 7 * (2 + 4 + 2)) if mx.default_device() == mx.cpu else (8, 99)
-    planned = [length for (_, before), (length, now) in pairwise(plans) if now > before]
-    assert all(length % 256 < steps for length in planned), planned
-    assert plans[-1][1] - plans[0][1] <= most_plans
     assert max(resident, peak) <= cache + weights / 10
     assert kernels == 0
+    new_plans = plans[-1][1] - plans[0][1]
+    if mx.default_device() == mx.gpu:
+        # A GPU that has run dry starts its next step in smaller parts, which can happen anywhere.
+        assert new_plans < 100
+        return
+    # mlx-lm's cache grows seven times, by 256 places. Three steps differ each time: the one that
+    # fills the cache, the one that grows it, and the first with the new shape. A step is two
+    # plans at most, or four when it grows the layers a few at a time.
+    planned = [length for (_, before), (length, now) in pairwise(plans) if now > before]
+    assert {length % 256 for length in planned} <= {0, 1, 2}
+    assert new_plans <= 7 * (2 + 4 + 2)
 
 
 def test_lora_teaches_a_fact(model, run, tmp_path):
