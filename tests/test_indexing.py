@@ -139,3 +139,11 @@ def test_a_slice_keeps_its_values_when_it_is_used_after_a_write(device, rng, wri
     mx.eval(totals, a)
     np.testing.assert_allclose(totals, np.cumsum(data.transpose(1, 2, 0), 0), atol=1e-5)
     assert (a == -1).all()
+
+
+@pytest.mark.parametrize("share", [0, 0.3, 1])
+def test_a_large_mask_reads_in_order(device, rng, share):
+    data = rng.uniform(size=(150, 131)).astype(np.float32)
+    a = mx.array(data)
+    np.testing.assert_array_equal(a[a < share], data[data < share])
+    np.testing.assert_array_equal(mx.stack(mx.nonzero(a.T < share)), np.nonzero(data.T < share))

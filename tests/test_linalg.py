@@ -355,3 +355,13 @@ def test_compile_gives_the_same_bits(device, rng):
     for side in [4, 4, 7]:
         a = to_weir(rng.standard_normal((side, side)))
         assert compiled(a).tolist() == function(a).tolist()
+
+
+@pytest.mark.parametrize("shape", [(4, 4096), (1, 30030), (40, 2 * 521), (300, 127), (5, 4099)])
+def test_transforms_of_many_elements(device, rng, shape):
+    a = rng.standard_normal(shape).astype(np.float32)
+    z = (a + 1j * a[:, ::-1]).astype(np.complex64)
+    for name, signal in [("fft", z), ("ifft", z), ("rfft", a), ("irfft", z)]:
+        got = np.array(getattr(mx.fft, name)(mx.array(signal), shape[1]))
+        expected = getattr(np.fft, name)(signal.astype(np.result_type(signal, float)), shape[1])
+        assert np.linalg.norm(got - expected) <= 2e-6 * np.linalg.norm(expected), name

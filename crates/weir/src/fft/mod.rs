@@ -1,8 +1,9 @@
-//! Discrete Fourier transforms, in single precision. They run on the CPU, whatever the device.
+//! Discrete Fourier transforms, in single precision.
 //!
 //! `lengths` gives the signal's length on each of `axes`: the input is cut or padded with zeros to
 //! fit. Without `axes`, all are transformed.
 
+mod products;
 mod short_time;
 
 pub use short_time::{Framing, istft, stft};

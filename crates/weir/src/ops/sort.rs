@@ -1,15 +1,15 @@
 //! Sorting and searching. Sorts are stable and ascending, with NaNs last.
 
 use super::{
-    Index, Update, along, astype, broadcast_to, check_positions, common, concatenate, cumsum,
-    floor_divide, index_assign, index_dtype, index_update, inexact, insert_axes, iota, isnan, keep,
-    less, logical_and, logical_not, logical_or, max, mean, minimum, move_axis, narrow,
-    nonempty_axes, not_equal, ones, permute, position, ravel, reshape_to, select, splice,
-    stop_gradient, sum, take, take_along_axis, zeros,
+    Index, Update, along, astype, broadcast_to, check_positions, common, concatenate,
+    count_nonzero, cumsum, floor_divide, index_assign, index_dtype, index_update, inexact,
+    insert_axes, iota, isnan, keep, less, logical_and, logical_not, logical_or, max, mean, minimum,
+    move_axis, narrow, nonempty_axes, not_equal, ones, permute, position, ravel, reshape_to,
+    select, splice, stop_gradient, sum, take, take_along_axis, zeros,
 };
 use crate::primitive::bind;
 use crate::primitives::sort::Sort;
-use crate::{Array, DType, Result};
+use crate::{Array, DType, Device, Result, device};
 use weir_ir::invalid;
 use weir_ir::shape::display;
 
@@ -131,22 +131,32 @@ pub fn searchsorted(sorted: &Array, values: &Array, right: bool) -> Result<Array
     is_passed(&take(sorted, &base, None)?, values)? + base
 }
 
+/// The positions in a vector of flags that are true.
+fn true_places(flags: &Array, dtype: DType) -> Result<Array> {
+    // A stable sort of bytes is one pass on a GPU, and spares it two large copies.
+    if device::current() == Device::Gpu && (1 << 14..1 << 31).contains(&flags.size()) {
+        let count = count_nonzero(flags, None, false)?.item()?.to_f64() as usize;
+        return astype(&narrow(&argsort(&logical_not(flags)?, None)?, 0, 0..count)?, dtype);
+    }
+    let flags = astype(flags, DType::U8)?.read()?;
+    let flags = flags.bytes();
+    let count = flags.iter().filter(|&&flag| flag != 0).count();
+    Array::from_writer(&[count], dtype, |memory| {
+        let places = (0..flags.len()).filter(|&place| flags[place] != 0);
+        for (slot, place) in memory.chunks_exact_mut(dtype.size()).zip(places) {
+            slot.copy_from_slice(&place.to_le_bytes()[..slot.len()]);
+        }
+        Ok(())
+    })
+}
+
 /// For each axis, the positions of the elements that are not 0. It waits for their count.
 pub fn nonzero(a: &Array) -> Result<Vec<Array>> {
     if a.ndim() == 0 {
         return Err(invalid!("[nonzero] Needs at least one dimension."));
     }
     let dtype = index_dtype(a.size());
-    let flags = astype(&astype(&ravel(a)?, DType::Bool)?, DType::U8)?.read()?;
-    let flags = flags.bytes();
-    let count = flags.iter().filter(|&&flag| flag != 0).count();
-    let places = Array::from_writer(&[count], dtype, |memory| {
-        let places = (0..flags.len()).filter(|&place| flags[place] != 0);
-        for (slot, place) in memory.chunks_exact_mut(dtype.size()).zip(places) {
-            slot.copy_from_slice(&place.to_le_bytes()[..slot.len()]);
-        }
-        Ok::<_, crate::Error>(())
-    })?;
+    let places = true_places(&astype(&ravel(a)?, DType::Bool)?, dtype)?;
     let number = |value: usize| Array::scalar(value, dtype);
     let (mut rest, mut coordinates) = (places, Vec::new());
     for &length in a.shape()[1..].iter().rev() {

@@ -1,4 +1,4 @@
-//! Discrete Fourier transforms of the last axis, without scaling. The host computes them.
+//! Discrete Fourier transforms of the last axis, without scaling.
 
 use super::{Cotangents, Linear, bind_all, each_wanted};
 use crate::primitive::bind;
@@ -32,7 +32,7 @@ pub(crate) struct Fourier {
 }
 
 impl Fourier {
-    fn half(self) -> usize {
+    pub fn half(self) -> usize {
         self.length / 2 + 1
     }
 
@@ -58,6 +58,8 @@ impl Linear for Fourier {
         shape[inputs[0].ndim() - 1] = length;
         if shape.contains(&0) {
             return ops::zeros(&shape, dtype);
+        } else if self.suits_products(inputs[0]) {
+            return self.by_products(inputs[0]);
         }
         Array::on_host(Arc::new(*self), inputs, shape, dtype)
     }
