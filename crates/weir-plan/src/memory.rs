@@ -21,6 +21,9 @@ struct Slot {
     node: NodeId,
 }
 
+/// The lives of slots count in these numbers.
+type NumberedStep = (usize, Step);
+
 pub(crate) fn place(
     builder: Builder,
     steps: Vec<Step>,
@@ -57,11 +60,10 @@ pub(crate) fn place(
 }
 
 /// Writes in place where a step is the last to read a base, and drops the copies that this spares.
-/// Each step that is left comes with its number.
 fn share_slots(
     builder: &Builder,
     steps: Vec<Step>,
-) -> (Vec<Slot>, Vec<Option<usize>>, Vec<(usize, Step)>) {
+) -> (Vec<Slot>, Vec<Option<usize>>, Vec<NumberedStep>) {
     let bases = &builder.bases;
     let mut last_use = vec![0; bases.len()];
     for (index, step) in steps.iter().enumerate() {
@@ -118,7 +120,7 @@ fn share_slots(
 }
 
 /// Whether each step joins the wave before it. What a wave writes is alive from the wave's start.
-fn form_waves(slots: &mut [Slot], slot_of: &[Option<usize>], steps: &[(usize, Step)]) -> Vec<bool> {
+fn form_waves(slots: &mut [Slot], slot_of: &[Option<usize>], steps: &[NumberedStep]) -> Vec<bool> {
     let mut wave = Wave::default();
     let joins = steps.iter().map(|(index, step)| {
         let [reads, writes] = [&step.reads[..], &step.writes].map(|bases| {

@@ -130,6 +130,7 @@ fn compute(values: &[&Value], finished: bool, may_widen: bool) -> Result<()> {
         return Ok(());
     }
     let _reading = finished.then(|| profile::begin(|| Activity::Read(Site::current())));
+    let has_work = values.iter().any(|value| value.0.is_pending());
     let roots = || values.iter().map(|value| value.0.clone());
     let mut evaluation = Evaluation::default();
     let (mut is_collected, mut has_others) = (false, false);
@@ -158,7 +159,10 @@ fn compute(values: &[&Value], finished: bool, may_widen: bool) -> Result<()> {
         outcome => outcome,
     };
     drop(evaluation);
-    window::note_read(finished);
+    // Whether work that was started earlier is still running depends on the clock. No cut may.
+    if has_work {
+        window::note_read(finished);
+    }
     outcome
 }
 
