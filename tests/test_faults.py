@@ -177,7 +177,8 @@ def test_a_forked_child_computes_on_the_cpu(device):
         def work():
             while True:
                 mx.eval(mx.ones((300, 300)) @ mx.ones((300, 300)))
-        work_once = (mx.ones(3) * 2).tolist()
+        with mx.stream(mx.gpu if mx.is_available(mx.gpu) else mx.cpu):
+            work_once = (mx.ones(3) * 2).tolist()
         threading.Thread(target=work, daemon=True).start()
         for _ in range(10):
             if os.fork() == 0:

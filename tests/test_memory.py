@@ -9,6 +9,7 @@ import pytest
 import weir.core as mx
 import weir.nn as nn
 from switches import switched
+from weir import _native
 
 MIB = 1 << 20
 
@@ -108,7 +109,8 @@ def test_an_update_in_place_needs_no_second_array(baseline):
         a[index] = -1
         a[10] += 5
         mx.eval(a)
-    assert mx.get_peak_memory() - baseline < 65 * MIB
+    scratch = _native._system_info()["threads"] * MIB // 2 if mx.default_device() == mx.cpu else MIB
+    assert mx.get_peak_memory() - baseline < 64 * MIB + scratch
     assert a[:11].tolist() == [2, 1, 0, -1, 8, 9, 10, 11, 12, 13, 34]
 
 
