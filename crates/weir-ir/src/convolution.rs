@@ -27,6 +27,40 @@ impl Axis {
         }
         (self.stride / common, self.dilation / common)
     }
+
+    pub fn most_phases(&self) -> usize {
+        self.period().0.min(self.taps)
+    }
+
+    /// Inputs that meet no tap are in none of them.
+    pub fn phases(self) -> Vec<Phase> {
+        let ((period, dilation), stride) = (self.period(), self.stride as isize);
+        let phase = |first_tap: usize| {
+            let reach = (first_tap * self.dilation) as isize - self.padding;
+            let first = reach.rem_euclid(stride) as usize;
+            let axis = Axis {
+                input: self.input.saturating_sub(first).div_ceil(self.stride),
+                output: self.output,
+                taps: (self.taps - first_tap).div_ceil(period),
+                stride: 1,
+                dilation,
+                padding: -reach.div_euclid(stride),
+            };
+            Phase { axis, inputs: (first, self.stride), taps: (first_tap, period) }
+        };
+        (0..self.most_phases()).map(phase).filter(|phase| phase.axis.input > 0).collect()
+    }
+}
+
+/// The inputs of an axis that lie a stride apart, and so meet the same few taps.
+#[derive(Clone, Copy)]
+pub struct Phase {
+    /// Those inputs and taps alone. Its stride is 1.
+    pub axis: Axis,
+    /// The first of its inputs and the step to the next, in the whole axis.
+    pub inputs: (usize, usize),
+    /// The same for its taps.
+    pub taps: (usize, usize),
 }
 
 /// One of the three arrays of a convolution. Each is bilinear in the other two: the output is the

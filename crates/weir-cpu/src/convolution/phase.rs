@@ -45,29 +45,26 @@ impl Line {
     }
 
     /// From the output back to the input. Taps run backwards, so that the source runs forwards.
-    fn backward(axis: Axis) -> Vec<Line> {
-        let ((period, gap), stride) = (axis.period(), axis.stride as isize);
-        let reach = |tap: usize| (tap * axis.dilation) as isize - axis.padding;
-        let line = |lowest_tap: usize| {
-            let first = reach(lowest_tap).rem_euclid(stride) as usize;
-            let taps = (axis.taps - lowest_tap).div_ceil(period);
-            let first_tap = lowest_tap + (taps - 1) * period;
+    fn backward(whole: Axis) -> Vec<Line> {
+        let lines = whole.phases().into_iter().map(|phase| {
+            let (axis, (first, step), (lowest_tap, period)) =
+                (phase.axis, phase.inputs, phase.taps);
             Line {
-                count: axis.input.saturating_sub(first).div_ceil(axis.stride),
+                count: axis.input,
                 first,
-                step: axis.stride,
-                length: axis.input,
-                start: (first as isize - reach(first_tap)) / stride,
+                step,
+                length: whole.input,
+                start: axis.padding - ((axis.taps - 1) * axis.dilation) as isize,
                 stride: 1,
-                gap,
+                gap: axis.dilation,
                 source_length: axis.output,
-                taps,
-                first_tap,
+                taps: axis.taps,
+                first_tap: lowest_tap + (axis.taps - 1) * period,
                 tap_step: -(period as isize),
-                all_taps: axis.taps,
+                all_taps: whole.taps,
             }
-        };
-        (0..period.min(axis.taps)).map(line).filter(|line| line.count > 0).collect()
+        });
+        lines.collect()
     }
 }
 

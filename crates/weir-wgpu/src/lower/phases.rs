@@ -1,11 +1,10 @@
 //! The input's gradient of a strided convolution, which is also a transposed convolution.
 //!
-//! Inputs that lie a stride apart meet the same few taps. Each such *phase* is a convolution of
-//! stride 1, which spends nothing on the other taps.
+//! Each [`Phase`] is a convolution of its own, which spends nothing on the other taps.
 
 use super::{Derived, Lowering};
 use weir_ir::Result;
-use weir_ir::convolution::{Axis, Convolution, Convolve, Role};
+use weir_ir::convolution::{Axis, Convolution, Convolve, Phase, Role};
 use weir_ir::kernel::{Access, Level, Op};
 use weir_ir::rewrite::Builder;
 use weir_ir::shape::contiguous_strides;
@@ -14,48 +13,17 @@ use weir_ir::shape::contiguous_strides;
 const FEWEST_PRODUCTS: usize = 1 << 22;
 const MOST_PHASES: usize = 4096;
 
-/// One phase of one axis.
-#[derive(Clone, Copy)]
-struct Phase {
-    axis: Axis,
-    /// The first of its inputs and the step to the next, in the whole axis.
-    inputs: (usize, usize),
-    taps: (usize, usize),
-}
-
-fn phase_count(axis: &Axis) -> usize {
-    axis.period().0.min(axis.taps)
-}
-
-fn phases(whole: Axis) -> Vec<Phase> {
-    let ((period, dilation), stride) = (whole.period(), whole.stride as isize);
-    let phase = |first_tap: usize| {
-        let reach = (first_tap * whole.dilation) as isize - whole.padding;
-        let first = reach.rem_euclid(stride) as usize;
-        let axis = Axis {
-            input: whole.input.saturating_sub(first).div_ceil(whole.stride),
-            output: whole.output,
-            taps: (whole.taps - first_tap).div_ceil(period),
-            stride: 1,
-            dilation,
-            padding: -reach.div_euclid(stride),
-        };
-        Phase { axis, inputs: (first, whole.stride), taps: (first_tap, period) }
-    };
-    (0..phase_count(&whole)).map(phase).filter(|phase| phase.axis.input > 0).collect()
-}
-
 pub(super) fn gains_from_phases(of: &Convolution) -> bool {
     of.result == Role::Input
         && of.axes.iter().any(|axis| axis.stride > 1)
         && of.products() >= FEWEST_PRODUCTS
-        && of.axes.iter().map(phase_count).product::<usize>() <= MOST_PHASES
+        && of.axes.iter().map(Axis::most_phases).product::<usize>() <= MOST_PHASES
 }
 
 impl Lowering {
     pub(super) fn convolve_in_phases(&mut self, whole: &Convolve) -> Result<()> {
         let of = &whole.convolution;
-        let [first, middle, last] = of.axes.map(phases);
+        let [first, middle, last] = of.axes.map(Axis::phases);
         let reached = |phases: &[Phase]| phases.iter().map(|it| it.axis.input).sum::<usize>();
         if reached(&first) * reached(&middle) * reached(&last) < of.places(Role::Input) {
             let mut builder = Builder::new([of.elements(Role::Input)][..].into(), 0..0);
