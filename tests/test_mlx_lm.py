@@ -137,7 +137,7 @@ print([seen, plans, weights, sum(layer.nbytes for layer in cache)])
     assert kernels == 0
     new_plans = plans[-1][1] - plans[0][1]
     if mx.default_device() == mx.gpu:
-        # A GPU that has run dry starts its next step in smaller parts, which can happen anywhere.
+        # A GPU starts the work after a read in smaller parts, and each of those is a plan.
         assert new_plans < 100
         return
     # mlx-lm's cache grows seven times, by 256 places. Three steps differ each time: the one that
