@@ -30,26 +30,24 @@ impl Evaluation {
     fn collect(&mut self, engine: &mut Engine, roots: impl Iterator<Item = Arc<Node>>) -> bool {
         self.waiting.clear();
         let epoch = engine.next_epoch();
-        let mut found = Vec::new();
+        let (mut found, mut unvisited) = (Vec::with_capacity(128), Vec::with_capacity(64));
         for root in roots.filter(|root| root.is_wanted() && root.is_pending()) {
             if root.mark(epoch).is_none() {
                 root.set_mark(epoch, 0);
-                found.push(root);
+                unvisited.push(root);
             }
         }
-        let (mut visited, mut inputs) = (0, Vec::new());
-        while let Some(node) = found.get(visited) {
+        while let Some(node) = unvisited.pop() {
             if let State::Pending(work) = &*node.state.lock() {
                 for input in work.inputs.iter().filter(|input| input.kind != Kind::Source) {
                     let readers = input.mark(epoch);
                     input.set_mark(epoch, readers.unwrap_or(0) + 1);
                     if readers.is_none() && input.is_pending() {
-                        inputs.push(input.clone());
+                        unvisited.push(input.clone());
                     }
                 }
             }
-            found.append(&mut inputs);
-            visited += 1;
+            found.push(node);
         }
         let is_stranded = |node: &Arc<Node>| {
             let readers = node.mark(epoch).unwrap_or(0) as usize;

@@ -147,12 +147,11 @@ impl Launch {
 
     /// Reserves the run's memory and settles its kept nodes. No kernel runs yet.
     pub fn start(engine: &mut Engine, run: Run) -> Result<Arc<Launch>> {
-        let Run { device, graph, nodes, arguments, inputs, .. } = run;
+        let (device, Run { members, arguments, inputs, .. }) = (run.device, &run);
         let open = device.open()?;
         engine.retire(device)?;
         let room = open.allocator.make_room()?;
-        let site = nodes.last().and_then(|node| node.site);
-        let (planned, program) = engine.plans.get(graph, device, open.backend, room, site)?;
+        let (planned, program) = engine.plans.get(&run, open.backend, room)?;
         let plan = &planned.plan;
         let reserved = (|| {
             let scratch =
@@ -185,7 +184,7 @@ impl Launch {
             scratch: scratch.address(),
             faults: slots.address(),
         };
-        let words = plan.words(&arguments, &addresses);
+        let words = plan.words(arguments, &addresses);
         let workspace = scratch.address() + plan.scratch_bytes as Address;
         let storages: Vec<_> = memory
             .iter()
@@ -214,9 +213,9 @@ impl Launch {
                 Buffer::New(index) => (storages[index].clone(), 0),
                 _ => (Storage::new(device, Arc::new(open.allocator.allocate(0)?), 0), 0),
             };
-            let offset = start.wrapping_add_signed(result.offset.resolve(&arguments));
+            let offset = start.wrapping_add_signed(result.offset.resolve(arguments));
             let maker = Some((launch.clone(), result.node));
-            nodes[result.node as usize].settle(Place {
+            members[result.node as usize].node.settle(Place {
                 storage,
                 offset,
                 strides: result.strides.clone(),
@@ -224,7 +223,7 @@ impl Launch {
             });
         }
         let temporary = |&(node, bytes): &(NodeId, usize)| {
-            Holder::of(&nodes[node as usize], Hold::InFlight, bytes)
+            Holder::of(&members[node as usize].node, Hold::InFlight, bytes)
         };
         profile::observe(&|| plan.temporaries.iter().map(temporary).collect());
         Ok(launch)

@@ -20,6 +20,7 @@ mod queue;
 mod run;
 pub mod sites;
 mod storage;
+mod structure;
 pub mod testing;
 mod transfer;
 mod value;

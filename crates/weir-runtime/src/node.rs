@@ -7,7 +7,7 @@ use crate::{Device, holders};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use weir_ir::shape::{contiguous_strides, element_count};
 use weir_ir::{DType, Prim, Result, Shape, Strides};
 use weir_plan::NodeId;
@@ -33,6 +33,8 @@ pub(crate) struct Node {
     pub exports: AtomicU32,
     /// The epoch of the last walk that reached it, and a number that this walk gave it.
     mark: (AtomicU64, AtomicU32),
+    /// Whether its state is `Ready`, for those who need not lock that.
+    is_ready: AtomicBool,
     pub state: Mutex<State>,
 }
 
@@ -87,6 +89,7 @@ impl Place {
 
 impl Node {
     /// A node with one handle, which the caller makes.
+    #[inline(always)]
     pub fn new(shape: Shape, dtype: DType, kind: Kind, state: State) -> Node {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         Node {
@@ -99,6 +102,7 @@ impl Node {
             saved: AtomicU32::new(0),
             exports: AtomicU32::new(0),
             mark: Default::default(),
+            is_ready: AtomicBool::new(matches!(state, State::Ready(..))),
             state: Mutex::new(state),
         }
     }
@@ -121,7 +125,23 @@ impl Node {
     }
 
     pub fn is_pending(&self) -> bool {
-        matches!(*self.state.lock(), State::Pending(_))
+        self.kind != Kind::Abstract && !self.is_ready.load(Ordering::Acquire)
+    }
+
+    /// Counts a handle as gone. The last takes the storage's name with it.
+    #[inline]
+    pub fn drop_handle(&self) {
+        // This and `settle` each write and then read, so one of them sees the other.
+        if self.handles.fetch_sub(1, Ordering::SeqCst) == 1 && self.is_ready.load(Ordering::SeqCst)
+        {
+            self.drop_name();
+        }
+    }
+
+    fn drop_name(&self) {
+        if let State::Ready(_, name) = &mut *self.state.lock() {
+            *name = None;
+        }
     }
 
     pub fn place(&self) -> Option<Place> {
@@ -131,7 +151,8 @@ impl Node {
     /// Ends its pending state, and so lets go of its inputs.
     pub fn settle(self: &Arc<Node>, place: Place) {
         let mut state = self.state.lock();
-        let name = self.is_named().then(|| Name::new(&place.storage));
+        self.is_ready.store(true, Ordering::SeqCst);
+        let name = (self.handles.load(Ordering::SeqCst) > 0).then(|| Name::new(&place.storage));
         let work = std::mem::replace(&mut *state, State::Ready(place, name));
         drop(state);
         drop(work);
@@ -153,7 +174,8 @@ impl Drop for Work {
     /// Drops a long chain in a loop, where recursion would overflow the stack.
     fn drop(&mut self) {
         while let Some(input) = self.inputs.pop() {
-            if let Some(mut node) = Arc::into_inner(input)
+            if input.kind != Kind::Source
+                && let Some(mut node) = Arc::into_inner(input)
                 && let State::Pending(work) = node.state.get_mut()
             {
                 self.inputs.append(&mut work.inputs);

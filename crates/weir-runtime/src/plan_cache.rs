@@ -2,7 +2,8 @@
 
 use crate::bounds::PLAN_CACHE_BYTES;
 use crate::profile::{self, Activity, Profiled};
-use crate::sites::Site;
+use crate::run::Run;
+use crate::structure::Structure;
 use crate::{Device, testing};
 use foldhash::{HashMap, HashSet};
 use parking_lot::Mutex;
@@ -38,6 +39,7 @@ pub(crate) struct Planned {
 
 struct Entry {
     planned: Arc<Planned>,
+    structure: Structure,
     device: Device,
     bytes: usize,
     last_use: u64,
@@ -55,20 +57,19 @@ pub(crate) struct PlanCache {
 }
 
 impl PlanCache {
-    /// The plan for a graph that has `room` bytes to work in, and a program that is the caller's alone.
+    /// The plan for a run that has `room` bytes to work in, and a program that is the caller's alone.
     pub fn get(
         &mut self,
-        graph: Graph,
-        device: Device,
+        run: &Run,
         backend: &dyn Backend,
         room: usize,
-        site: Option<Site>,
     ) -> Result<(Arc<Planned>, Box<dyn Program>)> {
-        let key = self.entries.hasher().hash_one((&graph, device));
+        let device = run.device;
+        let key = self.entries.hasher().hash_one((&run.structure, device));
         self.uses += 1;
         if let Some(entry) = self.entries.get_mut(&key)
             && entry.device == device
-            && entry.planned.graph == graph
+            && entry.structure == run.structure
             && entry.planned.plan.suits(room)
             && let Some(program) = entry.planned.program.lock().take()
         {
@@ -77,7 +78,9 @@ impl PlanCache {
             return Ok((entry.planned.clone(), program));
         }
         MISSES.fetch_add(1, Relaxed);
+        let site = run.members.last().and_then(|last| last.node.site);
         let _planning = profile::begin(|| Activity::Plan(site));
+        let graph = run.graph()?;
         let (kernels, plan) = weir_plan::plan(&graph, room);
         if testing::prints_plans() {
             eprintln!("A plan for {} nodes takes {} bytes:", graph.nodes.len(), plan.bytes());
@@ -90,7 +93,9 @@ impl PlanCache {
             // Memory is short, and the other candidates took megabytes.
             weir_cpu::trim_heap();
         }
-        let bytes = size_of::<weir_plan::Node>() * graph.nodes.capacity()
+        let (structure, structure_bytes) = run.structure.to_keep();
+        let bytes = size_of_val(&graph.nodes[..])
+            + structure_bytes
             + plan.footprint()
             + program.footprint();
         let planned = Arc::new(Planned {
@@ -104,7 +109,14 @@ impl PlanCache {
         let has_repeated = self.remembered.remove(&key);
         self.insert(
             key,
-            Entry { planned: planned.clone(), device, bytes, last_use: self.uses, has_repeated },
+            Entry {
+                planned: planned.clone(),
+                structure,
+                device,
+                bytes,
+                last_use: self.uses,
+                has_repeated,
+            },
         );
         Ok((planned, program))
     }

@@ -1,10 +1,11 @@
 //! Takes the next stretch of pending nodes that one device can do in one launch.
 
 use crate::allocator::Block;
-use crate::engine::Engine;
+use crate::engine::{Engine, bug};
 use crate::launch::{Launch, Outcome};
 use crate::node::{Action, HostOp, Node, Place, State, Work};
 use crate::storage::Storage;
+use crate::structure::Structure;
 use crate::{Device, bounds, profile, testing};
 use smallvec::SmallVec;
 use std::collections::VecDeque;
@@ -27,18 +28,26 @@ pub(crate) enum Next {
 /// Pending nodes as a graph to plan, with what a launch of it needs.
 pub(crate) struct Run {
     pub device: Device,
-    pub graph: Graph,
-    /// One for each node of the graph.
-    pub nodes: Vec<Arc<Node>>,
+    pub structure: Structure,
+    /// In dependency order.
+    pub members: Vec<Member>,
     pub arguments: Vec<u64>,
     pub inputs: Vec<Input>,
-    /// For each node, how many references to it are those of the run's other nodes.
-    readers: Vec<u32>,
     epoch: u64,
+    ends_with_product: bool,
     index_count: usize,
     loaded_bytes: usize,
     /// The bytes of inputs that only wait to be copied into longer arrays.
     outgrown_bytes: usize,
+}
+
+pub(crate) struct Member {
+    pub node: Arc<Node>,
+    /// How many references to it are those of other members.
+    readers: u32,
+    keep: Keep,
+    is_input: bool,
+    is_donated: bool,
 }
 
 pub(crate) struct Input {
@@ -72,14 +81,14 @@ impl Engine {
             if run.device != work.device || run.is_full() {
                 break;
             }
-            let mut inputs = SmallVec::new();
+            let mut inputs = SmallVec::<[NodeId; 4]>::new();
             for input in &work.inputs {
                 match run.add_input(input, self)? {
                     Ok(id) => inputs.push(id),
                     Err(unfinished) => return Ok(Next::Advance(unfinished)),
                 }
             }
-            run.add_op(node, prim, words, inputs, Keep::Yes);
+            run.add_op(node, prim, words, &inputs, Keep::Yes);
             taken += 1;
         }
         waiting.drain(..taken);
@@ -140,12 +149,12 @@ impl Run {
         let room = (2 * op_count).min(4096);
         Run {
             device,
-            graph: Graph { nodes: Vec::with_capacity(room) },
-            nodes: Vec::with_capacity(room),
-            arguments: Vec::new(),
+            structure: Structure::with_room_for(room),
+            members: Vec::with_capacity(room),
+            arguments: Vec::with_capacity(room / 4),
             inputs: Vec::new(),
-            readers: Vec::with_capacity(room),
             epoch,
+            ends_with_product: false,
             index_count: 0,
             loaded_bytes: 0,
             outgrown_bytes: 0,
@@ -155,27 +164,17 @@ impl Run {
     /// Files that only this work needs are read a part at a time. And since a launch holds all its
     /// inputs, the caches of a model's layers grow a few at a time.
     fn is_full(&self) -> bool {
-        let ends_with_product = || {
-            let last = self.graph.nodes.last().map(|node| &node.source);
-            matches!(last, Some(Source::Op { prim, .. }) if prim.is_product())
-        };
-        self.nodes.len() >= MAX_NODES
+        self.members.len() >= MAX_NODES
             || self.index_count >= FAULT_SLOTS / 8
             || self.loaded_bytes > bounds::PENDING_BYTES.get()
-            || self.outgrown_bytes > bounds::PENDING_BYTES.get() / 8 && ends_with_product()
+            || self.outgrown_bytes > bounds::PENDING_BYTES.get() / 8 && self.ends_with_product
     }
 
-    fn add(&mut self, node: &Arc<Node>, source: Source, keep: Keep) -> NodeId {
-        let id = self.nodes.len() as NodeId;
+    fn add(&mut self, node: &Arc<Node>, keep: Keep, is_input: bool) -> NodeId {
+        let id = self.members.len() as NodeId;
         node.set_mark(self.epoch, id);
-        self.graph.nodes.push(weir_plan::Node {
-            source,
-            shape: node.shape.clone(),
-            dtype: node.dtype,
-            keep,
-        });
-        self.nodes.push(node.clone());
-        self.readers.push(0);
+        let node = node.clone();
+        self.members.push(Member { node, readers: 0, keep, is_input, is_donated: false });
         id
     }
 
@@ -184,26 +183,22 @@ impl Run {
         node: &Arc<Node>,
         prim: &Prim,
         words: &[u64],
-        inputs: SmallVec<[NodeId; 4]>,
+        inputs: &[NodeId],
         keep: Keep,
     ) -> NodeId {
         match prim {
             Prim::Gather { .. } | Prim::Scatter { .. } => self.index_count += inputs.len(),
             Prim::Concatenate { .. } => {
-                let is_input =
-                    |&id: &usize| matches!(self.graph.nodes[id].source, Source::Input { .. });
-                let pieces = inputs.iter().map(|&id| id as usize).filter(is_input);
-                let dropped = pieces.map(|id| &self.nodes[id]).filter(|piece| !piece.is_named());
-                self.outgrown_bytes += dropped.map(|piece| piece.bytes()).sum::<usize>();
+                let pieces = inputs.iter().map(|&id| &self.members[id as usize]);
+                let dropped = pieces.filter(|piece| piece.is_input && !piece.node.is_named());
+                self.outgrown_bytes += dropped.map(|piece| piece.node.bytes()).sum::<usize>();
             }
             _ => {}
         }
-        self.arguments.extend_from_slice(words);
-        self.add(
-            node,
-            Source::Op { prim: prim.clone(), inputs, word_count: words.len() as u8 },
-            keep,
-        )
+        self.ends_with_product = prim.is_product();
+        self.arguments.extend(words.iter().copied());
+        self.structure.add_op(node, prim, words.len(), inputs);
+        self.add(node, keep, false)
     }
 
     /// The input's place in the graph, or the launch that must go first.
@@ -220,7 +215,7 @@ impl Run {
             match &*state {
                 // A constant or a counter is computed where it is used, and stays pending.
                 State::Pending(Work { action: Action::Prim(prim, words), .. }) => {
-                    break self.add_op(node, prim, words, SmallVec::new(), Keep::No);
+                    break self.add_op(node, prim, words, &[], Keep::No);
                 }
                 State::Ready(place, _) => {
                     let place = place.clone();
@@ -229,12 +224,8 @@ impl Run {
                         return Ok(Err(unfinished));
                     }
                     let block = place.storage.bring_to(self.device, node.is_exported(), engine)?;
-                    let (strides, storage_bytes) = (place.strides.clone(), place.storage.bytes);
-                    let id = self.add(
-                        node,
-                        Source::Input { strides, storage_bytes, donated: false },
-                        Keep::No,
-                    );
+                    self.structure.add_input(node, &place);
+                    let id = self.add(node, Keep::No, true);
                     self.inputs.push(Input { node: id, place, block });
                     break id;
                 }
@@ -245,33 +236,67 @@ impl Run {
                 }
             }
         };
-        self.readers[id as usize] += 1;
+        self.members[id as usize].readers += 1;
         Ok(Ok(id))
     }
 
     /// Keeps what something outside the run refers to, and donates the inputs that nothing does.
     /// Only an evaluation's last run may leave work pending, since the next counts on its results.
     fn find_lifetimes(&mut self, is_last: bool) {
-        let is_private =
-            |id: usize| Arc::strong_count(&self.nodes[id]) == self.readers[id] as usize + 1;
-        for (id, node) in self.graph.nodes.iter_mut().enumerate() {
-            if is_private(id) {
-                node.keep = Keep::No;
-            } else if node.keep == Keep::Yes && is_last && !self.nodes[id].is_wanted() {
-                node.keep = Keep::IfRoom;
+        for member in &mut self.members {
+            if member.is_private() {
+                member.keep = Keep::No;
+            } else if member.keep == Keep::Yes && is_last && !member.node.is_wanted() {
+                member.keep = Keep::IfRoom;
             }
         }
         for Input { node: id, place, block } in &self.inputs {
-            let node = &self.nodes[*id as usize];
+            let member = &mut self.members[*id as usize];
             // The storage's two references are the node's place and the copy of that here.
-            let is_last_use = is_private(*id as usize)
+            let is_last_use = member.is_private()
                 && Arc::strong_count(&place.storage) == 2
                 && place.storage.is_alone_with(block);
-            if let Source::Input { donated, .. } = &mut self.graph.nodes[*id as usize].source {
-                *donated = (is_last_use || testing::reuses_too_early())
-                    && node.bytes() == place.storage.bytes
-                    && is_contiguous(&node.shape, &place.strides);
-            }
+            member.is_donated = (is_last_use || testing::reuses_too_early())
+                && member.node.bytes() == place.storage.bytes
+                && is_contiguous(&member.node.shape, &place.strides);
         }
+        self.structure.end(self.members.iter().map(|member| (member.keep, member.is_donated)));
+    }
+
+    /// What the planner needs, where no plan has this structure.
+    pub fn graph(&self) -> Result<Graph> {
+        let mut places = self.inputs.iter().map(|input| &input.place);
+        let mut source = |member: &Member| match &*member.node.state.lock() {
+            State::Pending(Work { action: Action::Prim(prim, words), inputs, .. }) => {
+                let inputs = inputs.iter().map(|input| input.mark(self.epoch));
+                let (prim, word_count) = (prim.clone(), words.len() as u8);
+                Some(Source::Op { prim, inputs: inputs.collect::<Option<_>>()?, word_count })
+            }
+            _ => places.next().map(|place| Source::Input {
+                strides: place.strides.clone(),
+                storage_bytes: place.storage.bytes,
+                donated: member.is_donated,
+            }),
+        };
+        let mut nodes = Vec::with_capacity(self.members.len());
+        for member in &self.members {
+            let (shape, dtype) = (member.node.shape.clone(), member.node.dtype);
+            let source = source(member).ok_or_else(bug)?;
+            nodes.push(weir_plan::Node { source, shape, dtype, keep: member.keep });
+        }
+        Ok(Graph { nodes })
+    }
+}
+
+impl Drop for Run {
+    /// Readers go first, so that each node is freed where it lies, and none by a walk.
+    fn drop(&mut self) {
+        while self.members.pop().is_some() {}
+    }
+}
+
+impl Member {
+    fn is_private(&self) -> bool {
+        Arc::strong_count(&self.node) == self.readers as usize + 1
     }
 }

@@ -32,6 +32,7 @@ fn count_nodes(nodes: &[Arc<Node>]) -> Option<usize> {
 pub struct Value(pub(crate) Arc<Node>);
 
 impl Value {
+    #[inline(always)]
     fn pending(
         action: Action,
         inputs: SmallVec<[Arc<Node>; 2]>,
@@ -110,6 +111,7 @@ impl Value {
     }
 
     /// Records a checked node. If the window is full, that runs first.
+    #[inline]
     pub fn record<'a>(
         prim: Prim,
         words: &[u64],
@@ -118,14 +120,18 @@ impl Value {
         dtype: DType,
         device: Device,
     ) -> Result<Value> {
-        let inputs: SmallVec<[Arc<Node>; 2]> =
-            inputs.into_iter().map(|input| input.0.clone()).collect();
-        if inputs.iter().any(|input| input.kind == Kind::Abstract) {
-            return Ok(Value::placeholder(shape, dtype));
+        let (mut nodes, mut exported) = (SmallVec::new(), Vec::new());
+        for Value(input) in inputs {
+            if input.kind == Kind::Abstract {
+                return Ok(Value::placeholder(shape, dtype));
+            } else if input.is_exported() {
+                exported.push(input.clone());
+            }
+            nodes.push(input.clone());
         }
         window::flush_if_due()?;
-        let exported: Vec<_> = inputs.iter().filter(|input| input.is_exported()).cloned().collect();
-        let value = Value::pending(Action::Prim(prim, words.into()), inputs, shape, dtype, device);
+        let words = if words.is_empty() { SmallVec::new() } else { SmallVec::from_slice(words) };
+        let value = Value::pending(Action::Prim(prim, words), nodes, shape, dtype, device);
         if exported.is_empty() { Ok(value) } else { value.detached_from(&exported) }
     }
 
@@ -148,28 +154,34 @@ impl Value {
     }
 
     /// Shared by this value's clones, and by no other value.
+    #[inline]
     pub fn id(&self) -> u64 {
         self.0.id
     }
 
+    #[inline]
     pub fn shape(&self) -> &[usize] {
         &self.0.shape
     }
 
+    #[inline]
     pub fn dtype(&self) -> DType {
         self.0.dtype
     }
 
     /// The line that recorded it, if lines were being noted.
+    #[inline]
     pub fn site(&self) -> Option<Site> {
         self.0.site
     }
 
+    #[inline]
     pub fn is_abstract(&self) -> bool {
         self.0.kind == Kind::Abstract
     }
 
     /// Says that one handle has become a tape's, or is about to stop being one.
+    #[inline]
     pub fn set_saved(&self, is_saved: bool) {
         self.0.saved.fetch_add(if is_saved { 1 } else { u32::MAX }, Ordering::AcqRel);
     }
@@ -243,6 +255,7 @@ impl Value {
 }
 
 impl Clone for Value {
+    #[inline]
     fn clone(&self) -> Value {
         self.0.handles.fetch_add(1, Ordering::Relaxed);
         Value(self.0.clone())
@@ -250,11 +263,8 @@ impl Clone for Value {
 }
 
 impl Drop for Value {
+    #[inline]
     fn drop(&mut self) {
-        if self.0.handles.fetch_sub(1, Ordering::AcqRel) == 1
-            && let State::Ready(_, name) = &mut *self.0.state.lock()
-        {
-            *name = None;
-        }
+        self.0.drop_handle();
     }
 }

@@ -13,6 +13,7 @@ pub struct Array(pub(crate) Value);
 
 impl Array {
     /// The length of each axis.
+    #[inline]
     pub fn shape(&self) -> &[usize] {
         if self.0.is_abstract() {
             transforms::note_shape_read();
@@ -22,16 +23,19 @@ impl Array {
 
     /// The shape, for elementwise primitives only: what they record is right at any length, so a
     /// shapeless trace need not be made again.
+    #[inline]
     pub(crate) fn shape_to_broadcast(&self) -> &[usize] {
         self.0.shape()
     }
 
     /// The type of the elements.
+    #[inline]
     pub fn dtype(&self) -> DType {
         self.0.dtype()
     }
 
     /// The number of axes.
+    #[inline]
     pub fn ndim(&self) -> usize {
         self.0.shape().len()
     }

@@ -1,0 +1,69 @@
+//! A run's structure as a flat list of words, which is the key of the plan cache.
+//!
+//! It says all that a [`weir_plan::Graph`] does, and costs a fraction of that to make and compare.
+
+use crate::node::{Node, Place};
+use std::hash::{Hash, Hasher};
+use weir_ir::Prim;
+use weir_plan::{Keep, NodeId};
+
+#[derive(PartialEq, Eq, Hash)]
+pub(crate) struct Structure(Vec<u64>);
+
+impl Structure {
+    pub fn with_room_for(nodes: usize) -> Structure {
+        Structure(Vec::with_capacity(8 * nodes))
+    }
+
+    pub fn add_op(&mut self, node: &Node, prim: &Prim, words: usize, inputs: &[NodeId]) {
+        self.add(node, 1 + words as u64, inputs.len());
+        self.0.extend(inputs.iter().map(|&input| u64::from(input)));
+        // `Hash` writes every field, and no value's words begin with those of another.
+        prim.hash(self);
+    }
+
+    pub fn add_input(&mut self, node: &Node, place: &Place) {
+        self.add(node, 0, 0);
+        self.0.extend(place.strides.iter().map(|&stride| stride as u64));
+        self.0.push(place.storage.bytes as u64);
+    }
+
+    fn add(&mut self, node: &Node, kind: u64, inputs: usize) {
+        let rank = node.shape.len() as u64;
+        self.0.push(kind | (node.dtype as u64) << 16 | rank << 24 | (inputs as u64) << 32);
+        self.0.extend(node.shape.iter().map(|&length| length as u64));
+    }
+
+    /// Ends it with whether each node is kept, and whether it is donated.
+    pub fn end(&mut self, lifetimes: impl ExactSizeIterator<Item = (Keep, bool)>) {
+        let count = lifetimes.len();
+        self.0.extend(lifetimes.map(|(keep, donated)| (keep as u64) << 1 | u64::from(donated)));
+        self.0.push(count as u64);
+    }
+
+    /// A copy with no spare room, and its bytes.
+    pub fn to_keep(&self) -> (Structure, usize) {
+        (Structure(self.0.clone()), size_of_val(&self.0[..]))
+    }
+}
+
+impl Hasher for Structure {
+    fn write(&mut self, bytes: &[u8]) {
+        let (words, rest) = bytes.as_chunks();
+        self.0.push(bytes.len() as u64);
+        self.0.extend(words.iter().copied().map(u64::from_ne_bytes));
+        self.0.extend(rest.iter().copied().map(u64::from));
+    }
+
+    fn write_u8(&mut self, number: u8) {
+        self.0.push(number.into());
+    }
+
+    fn write_usize(&mut self, number: usize) {
+        self.0.push(number as u64);
+    }
+
+    fn finish(&self) -> u64 {
+        unreachable!("a structure keeps its words, and is compared whole")
+    }
+}
