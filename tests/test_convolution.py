@@ -105,6 +105,9 @@ LAYERS = {
     "signal": ((1, 3000, 1), (1, 801, 1), {"padding": 800, "flip": True}),
     "volume": ((2, 6, 7, 8, 8), (16, 3, 2, 3, 8), {"padding": 1, "stride": [2, 1, 2]}),
     "upsampling": ((2, 7, 6, 16), (8, 4, 4, 16), {"padding": 2, "input_dilation": 2, "flip": True}),
+    "odd tiles": ((3, 9, 11, 70), (75, 3, 3, 70), {"padding": ([0, 3], [2, -1])}),
+    "grouped tiles": ((2, 24, 23, 18), (26, 3, 3, 9), {"padding": 1, "groups": 2, "flip": True}),
+    "tiny tiles": ((40, 2, 2, 136), (8, 3, 3, 136), {"padding": 1}),
     "cropping": ((2, 9, 9, 8), (8, 2, 3, 8), {"padding": ([-1, 4], [3, -2])}),
 }
 
@@ -115,6 +118,21 @@ def test_layers_and_their_gradients(device, rng, layer, dtype):
     if device == mx.gpu and dtype in ("float16", "float64") and layer not in ("stem", "depthwise"):
         pytest.skip("on a GPU these dtypes repeat the others' paths, and are slow to compile")
     check(rng, dtype, *LAYERS[layer])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("x_shape", "w_shape", "options"),
+    [
+        ((67, 32, 31, 16), (16, 3, 3, 16), {"padding": 1}),
+        ((70, 31, 31, 16), (16, 3, 3, 4), {"padding": 1, "groups": 4}),
+        ((5, 301, 250, 3), (12, 3, 2, 3), {"padding": 1, "stride": 2}),
+        ((9, 30_000, 1), (4, 5, 1), {"padding": 2}),
+    ],
+    ids=["plain", "grouped", "stem", "signals"],
+)
+def test_large_batches_with_few_channels(device, rng, x_shape, w_shape, options, dtype):
+    check(rng, dtype, x_shape, w_shape, options)
 
 
 def random_problem(rng):
@@ -144,6 +162,62 @@ def test_random_geometries(device, seed):
     rng = np.random.default_rng(seed)
     for _ in range(25):
         check(rng, "bfloat16" if seed == 0 else "float32", *random_problem(rng))
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+def test_random_layers_of_3_by_3_taps(rng, dtype):
+    for _ in range(12):
+        groups, (channels, features) = int(rng.choice([1, 1, 3])), rng.choice([8, 13, 32, 67], 2)
+        x_shape = (rng.integers(1, 5), *rng.integers(5, 19, 2), groups * channels)
+        padding = tuple(rng.integers(-1, 4, (2, 2)).tolist())
+        options = {"padding": padding, "groups": groups, "flip": bool(rng.integers(2))}
+        with mx.stream(mx.cpu):
+            check(rng, dtype, x_shape, (groups * features, 3, 3, channels), options)
+
+
+def cpu_layer(x, w, cotangent):
+    """The output and both gradients in float32, with a padding of 1."""
+    with mx.stream(mx.cpu):
+        *primals, cotangent = (mx.array(a, mx.float32) for a in (x, w, cotangent))
+        out, gradients = mx.vjp(lambda x, w: mx.conv2d(x, w, padding=1), primals, [cotangent])
+        return [np.array(a) for a in (*out, *gradients)]
+
+
+@pytest.mark.parametrize("operand", range(3))
+@pytest.mark.parametrize("value", [np.inf, -np.inf, np.nan])
+def test_numbers_that_are_not_finite_reach_only_their_own_sums(rng, operand, value):
+    shapes = [(3, 9, 10, 72), (20, 3, 3, 72), (3, 9, 10, 20)]
+    x, w, cotangent = operands = [rng.standard_normal(shape) for shape in shapes]
+    clean = cpu_layer(*operands)
+    operands[operand][1, 1, 1, 5] = value
+    with np.errstate(invalid="ignore"):
+        out, _, dx, dw = reference(x, w, lambda _: cotangent, padding=1)
+    results = cpu_layer(*operands)
+    for got, want in zip(results, [out, dx, dw], strict=True):
+        np.testing.assert_allclose(got, want, 0, 1e-3)
+    if operand != 1:
+        for got, want in zip(results[:2], clean[:2], strict=True):
+            np.testing.assert_array_equal(got[::2], want[::2])
+
+
+def test_large_numbers_do_not_overflow_on_the_way():
+    x, w = np.full((2, 8, 8, 16), 3e38), np.full((16, 3, 3, 16), 2.0**-10)
+    cotangent = np.full(x.shape, 2.0**-10)
+    out, _, dx, dw = reference(x, w, lambda _: cotangent, padding=1)
+    for got, want in zip(cpu_layer(x, w, cotangent), [out, dx, dw], strict=True):
+        np.testing.assert_allclose(got, want, 1e-5)
+
+
+@pytest.mark.parametrize("mean", [0, 3])
+def test_float32_is_accurate_beside_a_huge_pixel(rng, mean):
+    shapes = [(2, 12, 12, 64), (64, 3, 3, 64), (2, 12, 12, 64)]
+    x, w, cotangent = (rng.normal(mean, 1, shape).astype(np.float32) for shape in shapes)
+    x[0, 5, 6] *= 1e20
+    wants = reference(x, w.astype(float), lambda _: cotangent.astype(float), padding=1)
+    sizes = reference(abs(x), abs(w).astype(float), lambda _: abs(cotangent), padding=1)
+    for got, index in zip(cpu_layer(x, w, cotangent)[:2], [0, 2], strict=True):
+        # Plain float32 sums of these terms reach 1.7e-6.
+        assert (abs(got - wants[index]) / sizes[index]).max() < 2e-6
 
 
 SMALL = [
@@ -208,7 +282,10 @@ def test_convolve(device, rng, mode, lengths):
     assert_close(mx.convolve(a, v, mode), np.convolve(doubles(a), doubles(v), mode))
 
 
-@pytest.mark.parametrize("layer", ["plain", "deep", "many places", "depthwise", "few features"])
+@pytest.mark.parametrize(
+    "layer",
+    ["plain", "deep", "many places", "depthwise", "few features", "odd tiles", "grouped tiles"],
+)
 def test_bits_ignore_threads_alignment_and_layout(device, rng, layer):
     x_shape, w_shape, options = LAYERS[layer]
     x, w = (mx.array(rng.standard_normal(shape, np.float32)) for shape in (x_shape, w_shape))

@@ -29,6 +29,15 @@ pub struct Needs {
 }
 
 impl Needs {
+    /// What meets both.
+    pub fn or(self, other: Needs) -> Needs {
+        Needs {
+            workers: self.workers.max(other.workers),
+            private: self.private.max(other.private),
+            shared: self.shared.max(other.shared),
+        }
+    }
+
     /// Most kernels space their workers alike, so that scratch memory stays in one core's cache.
     fn spacing(self) -> usize {
         aligned(self.private).max(1 << 19)

@@ -7,7 +7,7 @@ use super::{Job, LANES, Pair, Scratch, add_biases, larger};
 use crate::block::{self, Block};
 use crate::launch::{Launch, Needs, Prepared};
 use crate::math::single::decay;
-use crate::matmul::{Panels, STRIP_ROWS, Strip};
+use crate::matmul::{STRIP_ROWS, Strip};
 use crate::simd::vectorized;
 use std::ops::Range;
 use std::ptr::null_mut;
@@ -49,20 +49,10 @@ impl Job {
     /// # Safety
     /// As for a [`Strip`], with any number of rows. The rows of `b` are contiguous.
     pub unsafe fn multiply(&self, out: Block, [a, b]: [Block; 2], sizes: [usize; 3], adds: bool) {
-        let ([rows, depth, columns], panel_stride) = (sizes, self.wide.panel_width);
-        let b = Panels { start: b.start, panel_stride, row_stride: b.row_stride };
-        let mut row = 0;
-        while row < rows {
-            // Fewer than four rows would leave the multipliers waiting.
-            let left = rows - row;
-            let rows = if (STRIP_ROWS + 1..STRIP_ROWS + 4).contains(&left) { 4 } else { left };
-            let (rows, a, out) = (rows.min(STRIP_ROWS), a.at(row, 0, 4), out.at(row, 0, 4));
-            let (accumulate, read_ahead) = (adds, false);
-            let strip = Strip { rows, columns, depth, a, b, out, accumulate, read_ahead };
-            // SAFETY: the caller's promise.
-            unsafe { (self.wide.multiply)(&strip) };
-            row += rows;
-        }
+        let ([rows, depth, columns], b) = (sizes, self.wide.in_rows(b));
+        let strip = Strip { rows, columns, depth, a, b, out, accumulate: adds, ahead: None };
+        // SAFETY: the caller's promise.
+        unsafe { self.wide.multiply_rows(strip) };
     }
 }
 

@@ -2,11 +2,13 @@
 //!
 //! [`phase`] says which source elements meet in each place, and [`loops`] reads them. [`sliding`]
 //! computes an output or an input's gradient from those, and [`weights`] the weights' gradient.
+//! That is the *direct* method. [`winograd`] has a faster one for the most common geometry.
 
 mod loops;
 mod phase;
 mod sliding;
 mod weights;
+mod winograd;
 
 use crate::launch::{Prepared, undefined};
 use crate::matmul::engine::Engine;
@@ -14,15 +16,27 @@ use crate::pool;
 use loops::Loops;
 use weir_ir::Result;
 use weir_ir::convolution::{Convolution, Convolve, Role};
+use winograd::Transforms;
 
 pub fn prepare(kernel: Convolve) -> Result<Box<dyn Prepared>> {
     let (engine, loops) = Engine::new(kernel.dtype)
         .zip(Loops::new(kernel.dtype))
         .ok_or_else(|| undefined("Convolve", kernel.dtype))?;
     let workers = pool::workers_for(kernel.convolution.products() / engine.lanes);
-    Ok(match kernel.convolution.result {
-        Role::Weights => Box::new(weights::Gradient::new(kernel, engine, loops, workers)),
-        _ => Box::new(sliding::Sliding::new(kernel, engine, loops, workers)),
+    let transforms = Transforms::new(kernel.dtype).filter(|_| winograd::pays(&kernel.convolution));
+    Ok(match (kernel.convolution.result, transforms) {
+        (Role::Weights, None) => Box::new(weights::Gradient::new(kernel, engine, loops, workers)),
+        (Role::Weights, Some(transforms)) => {
+            let direct = weights::Gradient::new(kernel.clone(), engine, loops, workers);
+            Box::new(winograd::Gradient::new(kernel, engine, transforms, direct))
+        }
+        (_, None) => Box::new(sliding::Sliding::new(kernel, engine, loops, workers)),
+        (_, Some(transforms)) => {
+            let convolution = Convolution { batch: 1, ..kernel.convolution };
+            let image = Convolve { convolution, operands: [0, 1], out: 2, ..kernel };
+            let direct = Box::new(sliding::Sliding::new(image, engine, loops, workers));
+            Box::new(winograd::Sliding::new(kernel, engine, transforms, direct, workers))
+        }
     })
 }
 

@@ -255,9 +255,8 @@ impl Sliding {
                             (first, end) = (row, task.rows.min(row + together));
                             (loops.gather)(&mut cursor, patches(end - first), gathered);
                         }
-                        let (a, read_ahead) = (gathered.at(row - first, 0, engine.size), false);
-                        let strip =
-                            Strip { rows, columns, depth, a, b, out, accumulate, read_ahead };
+                        let (a, ahead) = (gathered.at(row - first, 0, engine.size), None);
+                        let strip = Strip { rows, columns, depth, a, b, out, accumulate, ahead };
                         (engine.multiply)(&strip);
                     }
                 }

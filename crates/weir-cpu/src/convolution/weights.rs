@@ -33,7 +33,7 @@ pub struct Gradient {
     matrix: (usize, usize),
     /// The rows and columns of a task.
     tile: (usize, usize),
-    parts: usize,
+    pub parts: usize,
     part_places: usize,
     /// Whether the sums are made where the result lies.
     in_place: bool,
@@ -44,6 +44,7 @@ pub struct Gradient {
 }
 
 /// A block of one group's sums.
+#[derive(Clone, Copy)]
 struct Tile {
     group: usize,
     row: usize,
@@ -110,18 +111,19 @@ impl Gradient {
         (self.matrix.0.div_ceil(self.tile.0), self.matrix.1.div_ceil(self.tile.1))
     }
 
-    fn result(&self, launch: &Launch, tile: &Tile) -> Block {
+    fn result(&self, launch: &Launch, group: usize) -> Block {
         let all = Block::rows(launch.address(self.kernel.out), self.phase.depth());
         let all = if is_depthwise(&self.kernel.convolution) { all.transposed() } else { all };
-        all.at(tile.group * self.matrix.0 + tile.row, tile.column, self.engine.stored_size)
+        all.at(group * self.matrix.0, 0, self.engine.stored_size)
     }
 
-    fn sums(&self, launch: &Launch, tile: &Tile, part: usize) -> Block {
+    /// Where a group's matrix is summed over one part.
+    pub fn sums(&self, launch: &Launch, group: usize, part: usize) -> Block {
         if self.in_place {
-            return self.result(launch, tile);
+            return self.result(launch, group);
         }
-        let row = (part * self.groups + tile.group) * self.matrix.0 + tile.row;
-        Block::rows(launch.shared(), pitch(self.matrix.1)).at(row, tile.column, self.engine.size)
+        let row = (part * self.groups + group) * self.matrix.0;
+        Block::rows(launch.shared(), pitch(self.matrix.1)).at(row, 0, self.engine.size)
     }
 
     /// Sums a tile over one part of the places.
@@ -145,8 +147,8 @@ impl Gradient {
         }
         let source = launch.address(kernel.address(Role::Input));
         let outputs = Block::rows(launch.address(kernel.address(Role::Output)), groups * features);
-        let (sums, staging) =
-            (self.sums(launch, tile, part), scratch.wrapping_add(self.staging_at));
+        let sums = self.sums(launch, group, part).at(row, column, size);
+        let staging = scratch.wrapping_add(self.staging_at);
         let gathered = Block::rows(scratch, pitch(columns));
         let first = part * self.part_places;
         let end = phase.place_count().min(first + self.part_places);
@@ -183,7 +185,7 @@ impl Gradient {
                             b: Panels { start, panel_stride: 0, row_stride },
                             out: sums.at(row, column, size),
                             accumulate,
-                            read_ahead: false,
+                            ahead: None,
                         });
                     }
                 }
@@ -196,19 +198,34 @@ impl Gradient {
     /// # Safety
     /// As for [`Gradient::compute`], which has run for every part.
     unsafe fn finish(&self, launch: &Launch, tile: &Tile, scratch: *mut u8) {
-        let (engine, sums) = (&self.engine, |part| self.sums(launch, tile, part));
+        let (engine, Tile { group, row, column, rows, columns }) = (&self.engine, *tile);
+        let sums = |part| self.sums(launch, group, part).at(row, column, engine.size);
+        let result = self.result(launch, group).at(row, column, engine.stored_size);
         let (mut parts, ones) = (self.parts, [engine.factor(1.0); 2]);
         // SAFETY: the caller's promise; tasks write separate blocks.
         unsafe {
             while parts > 1 {
                 let kept = parts.div_ceil(2);
                 for part in kept..parts {
-                    engine.blend(sums(part - kept), sums(part), ones, tile.rows, tile.columns);
+                    engine.blend(sums(part - kept), sums(part), ones, rows, columns);
                 }
                 parts = kept;
             }
-            let staging = scratch.wrapping_add(self.staging_at);
-            engine.store(self.result(launch, tile), sums(0), tile.rows, tile.columns, staging);
+            engine.store(result, sums(0), rows, columns, scratch.add(self.staging_at));
+        }
+    }
+
+    /// Makes the result from the sums of all parts.
+    ///
+    /// # Safety
+    /// As for [`Prepared::run`], and the sums are made.
+    pub unsafe fn add_parts(&self, launch: &Launch) {
+        let (down, across) = self.tile_counts();
+        if !self.in_place {
+            launch.share(self.groups * down * across, |scratch, tasks| {
+                // SAFETY: the caller's promise.
+                tasks.for_each(|task| unsafe { self.finish(launch, &self.tile(task), scratch) });
+            });
         }
     }
 }
@@ -229,11 +246,7 @@ impl Prepared for Gradient {
                 unsafe { self.compute(launch, work, scratch, &mut pieces) };
             }
         });
-        if !self.in_place {
-            launch.share(tiles, |scratch, tasks| {
-                // SAFETY: the caller's promise.
-                tasks.for_each(|task| unsafe { self.finish(launch, &self.tile(task), scratch) });
-            });
-        }
+        // SAFETY: the caller's promise.
+        unsafe { self.add_parts(launch) };
     }
 }

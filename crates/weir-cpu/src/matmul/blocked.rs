@@ -1,24 +1,33 @@
 //! The general product, cut into blocks that fit the caches.
 //!
 //! A task is a block of the result. Its worker packs a block of `b` for the second cache, and runs
-//! strips of `a` across it, so workers never wait for one another. Depth is cut by `k` alone.
+//! strips of `a` across it. Depth is cut into steps by `k` alone.
+//!
+//! A large result takes a *round* of tasks for each step. Tasks can then be short, so that a worker
+//! whose core is slow holds up no other.
 
+use super::ahead::Ahead;
 use super::engine::Engine;
 use super::micro::{ROWS, Strip};
 use super::pack::Panels;
 use super::{Operands, Sizes};
 use crate::block::Block;
 use crate::launch::aligned;
+use std::ops::Range;
 
-const MAX_DEPTH: usize = 384;
+const MAX_DEPTH: usize = 256;
 const PACKED_BYTES: usize = 256 << 10;
 const MAX_COLUMNS: usize = 1024;
+/// With this many results for each worker, they lose little by meeting after every step.
+const ROUND_RESULTS: usize = 1 << 14;
 
 /// The rows of `a` that are packed together: whole strips, and whole cache lines if transposed.
 const BAND: usize = 48;
 
 pub struct Blocked {
     depth: usize,
+    /// The depth that all tasks cover before any goes on.
+    pub round: usize,
     pub rows: usize,
     pub columns: usize,
     /// Whether `a` is too large to be found in the second cache.
@@ -31,16 +40,27 @@ pub struct Blocked {
 }
 
 impl Blocked {
-    pub fn new(engine: &Engine, sizes: Sizes, workers: usize) -> Blocked {
+    /// `in_rounds` tells whether the caller can make more than one round.
+    pub fn new(engine: &Engine, sizes: Sizes, workers: usize, in_rounds: bool) -> Blocked {
         let Sizes { batches, m, n, k } = sizes;
         // Eight quantized codes fill whole bytes.
         let depth = k.div_ceil(k.div_ceil(MAX_DEPTH)).next_multiple_of(8).min(k);
         let widest = (PACKED_BYTES / (depth * engine.size)).min(MAX_COLUMNS);
-        let across = n.div_ceil(widest / engine.panel_width * engine.panel_width);
-        // With one step of depth a worker keeps its packed block, so short tasks cost nothing.
+        let mut across = n.div_ceil(widest / engine.panel_width * engine.panel_width);
+        if batches == 1 && m < n && across > workers {
+            // Then no block is packed by two workers.
+            across = across.next_multiple_of(workers);
+        }
+        // In a round of one step a worker keeps its packed block, so short tasks cost nothing.
         // Otherwise each task packs anew, and must be tall to be worth it.
-        let tallest = if depth == k { BAND } else { 16 * BAND };
-        let (mut down, mut across) = (m.div_ceil(tallest), across);
+        let is_large = (m * n).saturating_mul(batches) >= workers * ROUND_RESULTS;
+        let round = if in_rounds && is_large && engine.narrow.is_none() { depth } else { k };
+        let tallest = match depth == round {
+            true if batches * across * m < 8 * BAND * workers => BAND / 2,
+            true => BAND,
+            false => 16 * BAND,
+        };
+        let mut down = m.div_ceil(tallest);
         let tasks = |down, across| batches * down * across;
         while tasks(down, across) < 4 * workers && tasks(down, across) % workers != 0 {
             if m / down >= (n / across).max(2 * ROWS) {
@@ -62,11 +82,11 @@ impl Blocked {
         let sums_at = staging_at + staging;
         let scratch_bytes = sums_at + engine.narrow.map_or(0, |_| bytes(rows * columns));
         let far = batches * m * k * engine.size > 2 * PACKED_BYTES;
-        Blocked { depth, rows, columns, far, band_at, staging_at, sums_at, scratch_bytes }
+        Blocked { depth, round, rows, columns, far, band_at, staging_at, sums_at, scratch_bytes }
     }
 
-    /// Computes a block of at most `self.rows` by `self.columns`. `packed` is the part of `b` that
-    /// `scratch` holds from this worker's last task.
+    /// Sums a block of at most `self.rows` by `self.columns` over one round's `steps`. `packed` is
+    /// the part of `b` that `scratch` holds from this worker's last task.
     ///
     /// # Safety
     /// The operands are valid for the sizes, and `scratch` is the worker's own.
@@ -74,7 +94,7 @@ impl Blocked {
         &self,
         engine: &Engine,
         task: Operands,
-        sizes @ Sizes { n, .. }: Sizes,
+        (sizes @ Sizes { n, .. }, steps): (Sizes, Range<usize>),
         scratch: *mut u8,
         packed: &mut Option<(Block, [usize; 2])>,
     ) {
@@ -91,7 +111,7 @@ impl Blocked {
             })
         };
         // SAFETY: the caller's promise.
-        unsafe { self.run_with(engine, task, sizes, scratch, panels) }
+        unsafe { self.run_with(engine, task, (sizes, steps), scratch, panels) }
     }
 
     /// [`Blocked::run`], where `panels` gives `b` for a step and its depth. It may pack them at the
@@ -103,7 +123,7 @@ impl Blocked {
         &self,
         engine: &Engine,
         task: Operands,
-        Sizes { m, n, k, .. }: Sizes,
+        (Sizes { m, n, k, .. }, steps): (Sizes, Range<usize>),
         scratch: *mut u8,
         mut panels: impl FnMut(usize, usize, *mut u8) -> Panels,
     ) {
@@ -113,7 +133,7 @@ impl Blocked {
         // Read in place, a transposed strip takes a cache line for every step of depth.
         let conflicts = (task.a.column_stride * engine.size as isize) % 256 == 0;
         let packs_a = engine.widen.is_some() || task.a.column_stride != 1 && (n > 64 || conflicts);
-        for step in (0..k).step_by(self.depth) {
+        for step in steps.step_by(self.depth) {
             let depth = self.depth.min(k - step);
             let b = panels(step, depth, staging);
             for band in (0..m).step_by(BAND) {
@@ -125,11 +145,17 @@ impl Blocked {
                     unsafe { engine.load(buffer, a, height, depth, staging) };
                     a = buffer;
                 }
+                let ahead = self.far.then(|| {
+                    let wraps = band + height == m && self.round > depth;
+                    let (row, step) = if wraps { (0, step + depth) } else { (band + height, step) };
+                    let tiles = height.div_ceil(ROWS) * n.div_ceil(engine.panel_width);
+                    let next = task.a.at(row, step, engine.stored_size);
+                    Ahead::new(next, [height, depth], engine.stored_size, tiles)
+                });
                 for row in (0..height).step_by(ROWS) {
                     let rows = ROWS.min(height - row);
                     let out = sums.at(band + row, 0, engine.size);
                     let (a, accumulate) = (a.at(row, 0, engine.size), step > 0);
-                    let read_ahead = self.far && !packs_a && a.column_stride == 1;
                     // SAFETY: the caller's promise.
                     unsafe {
                         (engine.multiply)(&Strip {
@@ -140,7 +166,7 @@ impl Blocked {
                             b,
                             out,
                             accumulate,
-                            read_ahead,
+                            ahead: ahead.as_ref(),
                         });
                         if step + depth == k {
                             task.at(band + row, 0, engine).finish(engine, out, rows, n, staging);

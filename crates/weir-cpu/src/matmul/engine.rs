@@ -66,6 +66,25 @@ impl Engine {
         })
     }
 
+    /// Multiplies a strip that may have any number of rows.
+    ///
+    /// # Safety
+    /// As for [`micro::multiply`].
+    #[inline]
+    pub unsafe fn multiply_rows(&self, mut strip: micro::Strip) {
+        let mut left = strip.rows;
+        while left > 0 {
+            // Fewer than four rows would leave the multipliers waiting.
+            let leaves_few = (micro::ROWS + 1..micro::ROWS + 4).contains(&left);
+            strip.rows = if leaves_few { 4 } else { left.min(micro::ROWS) };
+            // SAFETY: the caller's promise.
+            unsafe { (self.multiply)(&strip) };
+            strip.a = strip.a.at(strip.rows, 0, self.size);
+            strip.out = strip.out.at(strip.rows, 0, self.size);
+            left -= strip.rows;
+        }
+    }
+
     /// A factor for [`Engine::blend`].
     pub fn factor(&self, value: f64) -> u64 {
         Scalar::Float(value).to_bits(self.dtype.accumulator())

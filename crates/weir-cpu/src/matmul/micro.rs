@@ -2,6 +2,7 @@
 //!
 //! Each element is summed in order of depth, whatever tile it falls in.
 
+use super::ahead::Ahead;
 use super::pack::Panels;
 use crate::block::Block;
 use crate::number::Number;
@@ -18,7 +19,7 @@ pub const fn panel_vectors<V: Vector>() -> usize {
 }
 
 /// `out = a @ b`, or `out += a @ b`, all in accumulated elements.
-pub struct Strip {
+pub struct Strip<'a> {
     /// From 1 to [`ROWS`].
     pub rows: usize,
     pub columns: usize,
@@ -30,8 +31,7 @@ pub struct Strip {
     /// Contiguous rows.
     pub out: Block,
     pub accumulate: bool,
-    /// Whether to prefetch the rows that follow those of `a`.
-    pub read_ahead: bool,
+    pub ahead: Option<&'a Ahead>,
 }
 
 /// # Safety
@@ -83,9 +83,7 @@ unsafe fn tiles<V: Vector, const R: usize, const W: usize>(
         #[inline(always)]
         move || {
             let line = 64 / size_of::<V::Element>();
-            let Strip { depth, a, b, out, accumulate, read_ahead, .. } = *strip;
-            let lines_ahead =
-                if read_ahead && first == 0 { (depth / line + 1).div_ceil(count) } else { 0 };
+            let Strip { depth, a, b, out, accumulate, ahead, .. } = *strip;
             // Hidden from the optimizer, which would step from row to row by a slow chain of sums.
             let lefts = black_box(array::from_fn(|row| a.element(row, 0)));
             for panel in first..first + count {
@@ -95,8 +93,8 @@ unsafe fn tiles<V: Vector, const R: usize, const W: usize>(
                         prefetch(out.element::<V::Element>(row, column + offset + line - 1));
                     }
                 }
-                for ahead in panel * lines_ahead..(panel + 1) * lines_ahead {
-                    (R..2 * R).for_each(|row| prefetch(a.element::<V::Element>(row, ahead * line)));
+                if let Some(ahead) = ahead {
+                    ahead.step();
                 }
                 // SAFETY: the promise made to `multiply`.
                 unsafe {

@@ -4,6 +4,7 @@
 //! [`thin`] compute one block of a result from those, and [`direct`] a tiny one without. This
 //! module picks between them, and shares out the blocks.
 
+mod ahead;
 mod blocked;
 mod direct;
 pub mod engine;
@@ -20,7 +21,7 @@ use blocked::Blocked;
 pub use engine::Engine;
 pub use gathered::GatheredProduct;
 pub use micro::{ROWS as STRIP_ROWS, Strip};
-pub use pack::Panels;
+use std::ops::Range;
 pub use thin::Slab;
 use thin::Thin;
 use weir_ir::Result;
@@ -165,7 +166,7 @@ impl Product {
                 (Method::Thin(thin), (rows, columns), scratch_bytes)
             }
             (None, None) => {
-                let blocked = Blocked::new(&engine, sizes, workers);
+                let blocked = Blocked::new(&engine, sizes, workers, true);
                 let Blocked { rows, columns, scratch_bytes, .. } = blocked;
                 (Method::Blocked(blocked), (rows, columns), scratch_bytes)
             }
@@ -219,6 +220,21 @@ impl Prepared for Product {
     }
 
     unsafe fn run(&self, launch: &Launch) {
+        let k = self.sizes.k;
+        let round = if let Method::Blocked(blocked) = &self.method { blocked.round } else { k };
+        for step in (0..k).step_by(round) {
+            // SAFETY: the caller's promise.
+            unsafe { self.run_round(launch, step..k.min(step + round)) };
+        }
+    }
+}
+
+impl Product {
+    /// Sums every result over some steps of depth.
+    ///
+    /// # Safety
+    /// As for [`Prepared::run`], and the steps before these are summed.
+    unsafe fn run_round(&self, launch: &Launch, steps: Range<usize>) {
         let Product { ref engine, sizes, task: (rows, columns), .. } = *self;
         let (down, across) = (sizes.m.div_ceil(rows), sizes.n.div_ceil(columns));
         launch.share_runs(sizes.batches * across * down, |scratch, runs| {
@@ -243,7 +259,7 @@ impl Prepared for Product {
                 unsafe {
                     match &self.method {
                         Method::Blocked(blocked) => {
-                            blocked.run(engine, part, sizes, scratch, &mut packed)
+                            blocked.run(engine, part, (sizes, steps.clone()), scratch, &mut packed)
                         }
                         Method::Thin(thin) => thin.run(engine, part, sizes, scratch),
                         Method::Direct(direct) => direct(&part, sizes),

@@ -38,11 +38,12 @@ impl Engine {
     /// whole vectors.
     pub fn unpacked(&self, b: Block, columns: usize) -> Option<Panels> {
         (self.widen.is_none() && b.column_stride == 1 && columns.is_multiple_of(self.lanes))
-            .then_some(Panels {
-                start: b.start,
-                panel_stride: self.panel_width,
-                row_stride: b.row_stride,
-            })
+            .then(|| self.in_rows(b))
+    }
+
+    /// The panels of a block that is known to be such.
+    pub fn in_rows(&self, b: Block) -> Panels {
+        Panels { start: b.start, panel_stride: self.panel_width, row_stride: b.row_stride }
     }
 
     /// Packs a stored block, padding its last vector with zeros.

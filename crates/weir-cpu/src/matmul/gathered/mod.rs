@@ -116,7 +116,7 @@ impl GatheredProduct {
             None => Weights::Dense(Thin::new(&engine, sizes, workers, transposed)),
         };
         let (blocked, (few, _, short_bytes)) =
-            (Blocked::new(&engine, sizes, workers), weights.short());
+            (Blocked::new(&engine, sizes, workers, false), weights.short());
         let private = short_bytes.max(if sizes.m > few { blocked.scratch_bytes } else { 0 });
         let needs = Needs { workers, private, shared: 0 };
         Ok(GatheredProduct { kernel, engine, choosers, weights, blocked, needs })
@@ -209,9 +209,10 @@ impl GatheredProduct {
                 let (run, column) = (&runs[task % runs.len()], task / runs.len() * blocked.columns);
                 let columns = column..(column + blocked.columns).min(*n);
                 let (part, sizes) = self.part(launch, run, &columns);
+                let whole = (sizes, 0..sizes.k);
                 let Weights::Packed { packing, groups, dequantize, .. } = &self.weights else {
                     // SAFETY: the promise made to `run`; tasks write separate blocks.
-                    unsafe { blocked.run(engine, part, sizes, scratch, &mut last_dense) };
+                    unsafe { blocked.run(engine, part, whole, scratch, &mut last_dense) };
                     continue;
                 };
                 let matrix = self.matrix(launch, run, packing, groups);
@@ -225,7 +226,7 @@ impl GatheredProduct {
                     to
                 };
                 // SAFETY: the promise made to `run`; tasks write separate blocks.
-                unsafe { blocked.run_with(engine, part, sizes, scratch, panels) };
+                unsafe { blocked.run_with(engine, part, whole, scratch, panels) };
             }
         });
     }

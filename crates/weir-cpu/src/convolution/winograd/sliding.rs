@@ -1,0 +1,260 @@
+//! An output, or an input's gradient.
+//!
+//! A task is some tiles by some features. Its worker transforms a block of weights for the second
+//! cache, and runs the tiles past it, so no array is ever whole in planes.
+
+use super::transforms::{Tiles, Transforms, Weights};
+use super::{HEIGHT, Images, PLANE, PLANES, WIDTH, plane, tile_count, widest};
+use crate::block::Block;
+use crate::convolution::{even_part, pitch};
+use crate::launch::{Launch, Needs, Prepared, aligned};
+use crate::matmul::engine::Engine;
+use crate::matmul::micro::{ROWS, Strip};
+use std::ops::Range;
+use std::ptr::null_mut;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use weir_ir::convolution::{Convolution, Convolve, Role};
+
+/// The tiles that are transformed together. Their planes share the second cache with the weights.
+const BAND: usize = 4 * ROWS;
+const _: () = assert!(BAND <= HEIGHT);
+/// The tiles of a task that transforms its weights anew, and must be tall to be worth it.
+const MAX_ROWS: usize = 16 * BAND;
+
+pub struct Sliding {
+    kernel: Convolve,
+    engine: Engine,
+    transforms: Transforms,
+    /// The direct method for one image, whose words are its operands and its result.
+    direct: Box<dyn Prepared>,
+    source: Role,
+    /// A group's share of the source's last axis, and of the destination's.
+    channels: usize,
+    features: usize,
+    /// The channels of a block of weights.
+    depth: usize,
+    /// The tiles and the features of a task.
+    rows: usize,
+    columns: usize,
+    /// The elements from one plane of weights to the next.
+    stride: usize,
+    /// Where a worker's buffers start. Its weights come first.
+    sources_at: usize,
+    products_at: usize,
+    sums_at: usize,
+    needs: Needs,
+}
+
+/// A block of weights: its group, and its first channel and feature.
+type Corner = [usize; 3];
+
+impl Sliding {
+    pub fn new(
+        kernel: Convolve,
+        engine: Engine,
+        transforms: Transforms,
+        direct: Box<dyn Prepared>,
+        workers: usize,
+    ) -> Sliding {
+        let Convolution { result, groups, channels, features, .. } = kernel.convolution;
+        let (source, channels, features) = match result {
+            Role::Output => (Role::Input, channels, features),
+            _ => (Role::Output, features, channels),
+        };
+        let tiles = tile_count(&kernel.convolution, result);
+        let depth = even_part(channels, WIDTH, 16).min(channels);
+        let mut columns = even_part(features, widest(&engine), engine.panel_width);
+        let tallest = if depth == channels { BAND } else { MAX_ROWS };
+        let mut down = tiles.div_ceil(tallest);
+        loop {
+            let tasks = groups * features.div_ceil(columns) * down;
+            if tasks >= 4 * workers || tasks % workers == 0 {
+                break;
+            } else if tiles / down > 2 * BAND {
+                down += 1;
+            } else if columns > engine.panel_width {
+                columns = (columns / 2).next_multiple_of(engine.panel_width);
+            } else {
+                break;
+            }
+        }
+        let rows = tiles.div_ceil(down).next_multiple_of(ROWS);
+
+        let bytes = |elements: usize| aligned(elements * engine.size);
+        let stride = pitch(engine.packed_bytes(depth, columns) / engine.size);
+        let sources_at = bytes(PLANES * stride);
+        let products_at = sources_at + bytes(PLANES * PLANE);
+        let sums_at = products_at + bytes(PLANES * PLANE);
+        let private = sums_at + engine.narrow.map_or(0, |_| bytes(4 * rows * columns));
+        let needs = Needs { workers, private, shared: 0 }.or(direct.needs());
+        Sliding {
+            kernel,
+            engine,
+            transforms,
+            direct,
+            source,
+            channels,
+            features,
+            depth,
+            rows,
+            columns,
+            stride,
+            sources_at,
+            products_at,
+            sums_at,
+            needs,
+        }
+    }
+
+    /// Leaves the planes of a block of weights at the start of `scratch`, packed.
+    ///
+    /// # Safety
+    /// As for [`Prepared::run`], and `scratch` is the worker's own.
+    unsafe fn pack(&self, launch: &Launch, [group, channel, feature]: Corner, scratch: *mut u8) {
+        let Sliding { ref kernel, ref engine, stride, .. } = *self;
+        let (Convolution { result, channels, features, .. }, size) =
+            (kernel.convolution, engine.stored_size);
+        let depth = self.depth.min(self.channels - channel);
+        let columns = self.columns.min(self.features - feature);
+        let stored = Block::rows(launch.address(kernel.address(Role::Weights)), 9 * channels);
+        let tap = |index: usize| match result {
+            Role::Output => stored.at(group * features, index * channels, size).transposed(),
+            _ => stored.at(group * features, (8 - index) * channels, size),
+        };
+        let staging = scratch.wrapping_add(self.sources_at);
+        // SAFETY: the caller's promise; the planes of sources are free to stage in.
+        unsafe {
+            for index in 0..9 {
+                let to = engine.packed(scratch.add(index * stride * engine.size), depth);
+                engine.pack(to, tap(index).at(channel, feature, size), depth, columns, staging);
+            }
+            for (panel, column) in (0..columns).step_by(engine.panel_width).enumerate() {
+                let first = engine.packed(scratch, depth).panel(panel, engine.size);
+                let columns = engine.panel_width.min(columns - column);
+                (self.transforms.of_taps)(Weights { first, stride, rows: depth, columns });
+            }
+        }
+    }
+
+    /// Computes some tiles of some features, and marks the images that may not be finite. `packed`
+    /// is the block of weights that `scratch` holds.
+    ///
+    /// # Safety
+    /// As for [`Sliding::pack`].
+    unsafe fn compute(
+        &self,
+        launch: &Launch,
+        (tiles, group, feature): (Range<usize>, usize, usize),
+        (scratch, packed): (*mut u8, &mut Option<Corner>),
+        spoiled: &[AtomicBool],
+    ) {
+        let Sliding { ref kernel, ref engine, ref transforms, .. } = *self;
+        let (result, size) = (kernel.convolution.result, engine.size);
+        let images = |role, first| {
+            let start = launch.address(kernel.address(role));
+            Images::new(&kernel.convolution, [role, result], start, first, engine.stored_size)
+        };
+        let columns = self.columns.min(self.features - feature);
+        let out = images(result, group * self.features + feature);
+        let [sources, products, own_sums] =
+            [self.sources_at, self.products_at, self.sums_at].map(|at| scratch.wrapping_add(at));
+        let (sums, skipped) = match engine.narrow {
+            Some(_) => (Images::of_tiles(own_sums, columns * size), tiles.start),
+            None => (out, 0),
+        };
+        // SAFETY: the caller's promise; tasks write separate elements.
+        unsafe {
+            for channel in (0..self.channels).step_by(self.depth) {
+                let corner = [group, channel, feature];
+                if packed.replace(corner) != Some(corner) {
+                    self.pack(launch, corner, scratch);
+                }
+                let depth = self.depth.min(self.channels - channel);
+                let images = images(self.source, group * self.channels + channel);
+                for first in tiles.clone().step_by(BAND) {
+                    let end = tiles.end.min(first + BAND);
+                    let of = Tiles { images, tiles: first..end, channels: depth, planes: sources };
+                    (transforms.of_source)(&of);
+                    for index in 0..PLANES {
+                        engine.multiply_rows(Strip {
+                            rows: end - first,
+                            columns: columns.next_multiple_of(engine.lanes),
+                            depth,
+                            a: plane(sources, index, size),
+                            b: engine.packed(scratch.add(index * self.stride * size), depth),
+                            out: plane(products, index, size),
+                            accumulate: false,
+                            ahead: None,
+                        });
+                    }
+                    let finish = |tiles: Range<usize>, accumulate| {
+                        let planes = products.add((tiles.start - first) * WIDTH * size);
+                        let tiles = tiles.start - skipped..tiles.end - skipped;
+                        let to = Tiles { images: sums, tiles, channels: columns, planes };
+                        (transforms.to_destination)(&to, accumulate)
+                    };
+                    let mut next = first;
+                    while next < end {
+                        let image = next / out.tiles_in_image();
+                        let last = end.min((image + 1) * out.tiles_in_image());
+                        if !finish(next..last, channel > 0) {
+                            spoiled[image].store(true, Relaxed);
+                        }
+                        next = last;
+                    }
+                }
+            }
+            for tile in tiles.filter(|_| engine.narrow.is_some()) {
+                let [to, from] = [(out, tile), (sums, tile - skipped)]
+                    .map(|(images, tile)| images.places::<u8, 2>(tile, null_mut()));
+                for (&to, &from) in to.as_flattened().iter().zip(from.as_flattened()) {
+                    if !to.is_null() {
+                        engine.store(Block::rows(to, 0), Block::rows(from, 0), 1, columns, sources);
+                    }
+                }
+            }
+        }
+    }
+}
+
+impl Prepared for Sliding {
+    fn needs(&self) -> Needs {
+        self.needs
+    }
+
+    fn footprint(&self) -> usize {
+        size_of_val(self) + self.direct.footprint()
+    }
+
+    unsafe fn run(&self, launch: &Launch) {
+        let Convolve { ref convolution, .. } = self.kernel;
+        let Convolution { result, batch, groups, .. } = *convolution;
+        let tiles = tile_count(convolution, result);
+        let (down, across) = (tiles.div_ceil(self.rows), self.features.div_ceil(self.columns));
+        let spoiled: Vec<_> = (0..batch).map(|_| AtomicBool::new(false)).collect();
+        launch.share_runs(groups * across * down, |scratch, runs| {
+            let mut packed = None;
+            for index in runs.flatten() {
+                let (first, block) = (index % down * self.rows, index / down);
+                let band = first..tiles.min(first + self.rows);
+                let task = (band, block / across, block % across * self.columns);
+                // SAFETY: the caller's promise.
+                unsafe { self.compute(launch, task, (scratch, &mut packed), &spoiled) };
+            }
+        });
+        for image in (0..batch).filter(|&image| spoiled[image].load(Relaxed)) {
+            let [first, second] = result.operands();
+            let words = [first, second, result].map(|role| {
+                let before = match role {
+                    Role::Weights => 0,
+                    _ => convolution.elements(role) / batch * image,
+                };
+                let start = launch.address(self.kernel.address(role));
+                start.wrapping_add(before * self.engine.stored_size) as u64
+            });
+            let needs = self.direct.needs();
+            // SAFETY: the caller's promise; the workspace meets these needs too.
+            unsafe { self.direct.run(&Launch { words: &words, needs, ..*launch }) };
+        }
+    }
+}
