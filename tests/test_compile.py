@@ -280,6 +280,35 @@ def test_a_checkpointed_module_can_be_used_again(device, outer):
         assert mx.allclose(gradients(call), gradients(layer), atol=1e-6)
 
 
+@pytest.mark.parametrize(
+    "transform",
+    [
+        mx.grad,
+        lambda f: mx.compile(mx.grad(f)),
+        lambda f: mx.grad(mx.compile(f)),
+        lambda f: mx.grad(lambda a: mx.vmap(f)(a).sum()),
+        lambda f: mx.grad(lambda a: mx.grad(f)(a).sum()),
+        lambda f: lambda a: mx.jvp(f, [a], [a])[1][0],
+    ],
+)
+def test_what_a_checkpoint_stores_has_derivatives(device, transform):
+    def derivative(wrap):
+        stored = []
+
+        def block(a):
+            hidden = mx.sin(a * mx.random.uniform(key=mx.random.key(0)))
+            stored.extend([mx.square(hidden).mean(), mx.log(0 * hidden), mx.tanh(hidden)])
+            return stored[-1]
+
+        def loss(a):
+            return wrap(block)(a).sum() + 3 * stored[0] + stored[2].max()
+
+        return transform(loss)(mx.arange(6.0).reshape(2, 3))
+
+    for wrap in (mx.checkpoint, lambda f: mx.checkpoint(mx.checkpoint(f))):
+        assert mx.allclose(derivative(wrap), derivative(lambda f: f), atol=1e-6)
+
+
 def test_draws_after_a_checkpoint_stay_lazy(device):
     mx.random.seed(0)
     mx.eval(mx.grad(mx.checkpoint(mx.sin))(mx.array(1.0)))

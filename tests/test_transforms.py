@@ -183,6 +183,26 @@ def test_gradients_of_slices_add_up(device, rng, regions):
 
     assert mx.grad(loss)(mx.ones((4, 6))).tolist() == expected.tolist()
 
+    def through_views(x):
+        parts = zip(regions, weights, strict=True)
+        return sum((x.transpose(1, 2, 0)[r][..., 1] * mx.array(w)).sum() for r, w in parts)
+
+    found = mx.grad(through_views)(mx.ones((2, 4, 6)))
+    assert found.tolist() == [np.zeros((4, 6)).tolist(), expected.tolist()]
+
+
+def test_gradients_of_gathers_add_up(device, rng):
+    picks = [rng.integers(-5, 5, shape) for shape in [(), (7,), (2, 3), (0,), ()]]
+    expected = np.full((5, 3), 2.0)
+    for weight, pick in enumerate(picks, 1):
+        np.add.at(expected, pick, weight)
+
+    def loss(table):
+        gathered = [weight * table[mx.array(pick)].sum() for weight, pick in enumerate(picks, 1)]
+        return sum(gathered) + 2 * table.sum()
+
+    assert mx.grad(loss)(mx.ones((5, 3))).tolist() == expected.tolist()
+
 
 def test_arithmetic_on_integers_has_derivatives(device):
     slope = mx.grad(lambda x: (x**2 + 3 * x[::-1]).sum())(mx.array([3, 4]))

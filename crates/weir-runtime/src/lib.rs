@@ -41,5 +41,5 @@ pub use memory::{
 };
 pub use node::HostOp;
 pub use transfer::wait_until;
-pub use value::Value;
+pub use value::{Value, Watch};
 pub use weir_cpu::{set_thread_count, thread_count};

@@ -6,8 +6,8 @@ use crate::storage::{Name, Storage};
 use crate::{Device, holders, profile, window};
 use foldhash::{HashMap, HashSet};
 use smallvec::{SmallVec, smallvec};
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, Weak};
 use weir_ir::{DType, Prim, Result, Shape};
 
 /// The most nodes in a graph that stays lazy. It is room for any initializer, and to quantize that.
@@ -30,6 +30,20 @@ fn count_nodes(nodes: &[Arc<Node>]) -> Option<usize> {
 
 /// A handle on a node. What no handle can reach is never computed.
 pub struct Value(pub(crate) Arc<Node>);
+
+/// Knows a value, and does not keep it.
+pub struct Watch(Weak<Node>);
+
+impl Watch {
+    pub fn of(value: &Value) -> Watch {
+        Watch(Arc::downgrade(&value.0))
+    }
+
+    /// The value, if the program can still read it.
+    pub fn wanted(&self) -> Option<Value> {
+        self.0.upgrade().filter(|node| node.is_wanted()).map(Value::another_of)
+    }
+}
 
 impl Value {
     #[inline(always)]
@@ -96,6 +110,12 @@ impl Value {
         let node = Arc::new(node);
         holders::register(&node);
         profile::observe(&Vec::new);
+        Value(node)
+    }
+
+    #[inline]
+    fn another_of(node: Arc<Node>) -> Value {
+        node.handles.fetch_add(1, Ordering::Relaxed);
         Value(node)
     }
 
@@ -233,10 +253,8 @@ impl Value {
             _ => return None,
         };
         let mut lengths = self.shape().iter().zip(&whole.shape).enumerate();
-        lengths.all(|(index, (part, all))| index == axis || part == all).then(|| {
-            whole.handles.fetch_add(1, Ordering::Relaxed);
-            Value(whole.clone())
-        })
+        let is_prefix = lengths.all(|(index, (part, all))| index == axis || part == all);
+        is_prefix.then(|| Value::another_of(whole))
     }
 
     /// Starts the work that this needs. It is no read: the rest of the window stays as it is.
@@ -257,8 +275,7 @@ impl Value {
 impl Clone for Value {
     #[inline]
     fn clone(&self) -> Value {
-        self.0.handles.fetch_add(1, Ordering::Relaxed);
-        Value(self.0.clone())
+        Value::another_of(self.0.clone())
     }
 }
 

@@ -45,9 +45,14 @@ pub(crate) trait Primitive: Send + Sync + 'static {
         None
     }
 
-    /// Whether its result is a view of its input with the last two axes swapped.
-    fn swaps_last_axes(&self) -> bool {
-        false
+    /// For a transpose, the input's axis for each of the result's. For a reshape, none.
+    fn rearrangement(&self) -> Option<&[usize]> {
+        None
+    }
+
+    /// `total` plus the cotangent of its first input, if that is the only one and mostly zeros.
+    fn add_vjp(&self, _saved: &Saved, _cotangent: &Array, _total: &Array) -> Result<Option<Array>> {
+        Ok(None)
     }
 
     /// Whether other processes see it. A trace then keeps it, whatever its inputs and whether or not

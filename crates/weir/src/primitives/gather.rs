@@ -123,6 +123,11 @@ impl Primitive for Gather {
         })
     }
 
+    fn add_vjp(&self, saved: &Saved, cotangent: &Array, total: &Array) -> Result<Option<Array>> {
+        let add = || scatter(ScatterOp::Add, total, 0, &saved.inputs[1..], cotangent);
+        (self.batch == 0).then(add).transpose()
+    }
+
     fn jvp(&self, saved: &Saved, tangents: &[Option<Array>]) -> Result<Option<Array>> {
         tangents[0].as_ref().map(|t| gather(t, self.batch, &saved.inputs[1..])).transpose()
     }

@@ -36,9 +36,9 @@ pub(crate) trait Linear: Clone + Send + Sync + 'static {
     /// See [`Primitive::batch`].
     fn batch(&self, inputs: &[Array], batched: &[bool]) -> Result<Array>;
 
-    /// See [`Primitive::swaps_last_axes`].
-    fn swaps_last_axes(&self) -> bool {
-        false
+    /// See [`Primitive::rearrangement`].
+    fn rearrangement(&self) -> Option<&[usize]> {
+        None
     }
 
     /// See [`Primitive::slice`].
@@ -73,8 +73,8 @@ impl<L: Linear> Primitive for L {
         Linear::slice(self)
     }
 
-    fn swaps_last_axes(&self) -> bool {
-        Linear::swaps_last_axes(self)
+    fn rearrangement(&self) -> Option<&[usize]> {
+        Linear::rearrangement(self)
     }
 
     fn saves_input(&self, _index: usize, _wanted: &[bool]) -> bool {

@@ -26,6 +26,10 @@ impl Linear for Reshape {
     fn batch(&self, inputs: &[Array], _batched: &[bool]) -> Result<Array> {
         ops::reshape_to(&inputs[0], &prepend(inputs[0].shape()[0], &self.0))
     }
+
+    fn rearrangement(&self) -> Option<&[usize]> {
+        Some(&[])
+    }
 }
 
 #[derive(Clone)]
@@ -66,8 +70,8 @@ impl Linear for Transpose {
         ops::permute(&inputs[0], axes.collect())
     }
 
-    fn swaps_last_axes(&self) -> bool {
-        matches!(self.0[..], [.., rows, columns] if rows == columns + 1 && rows + 1 == self.0.len())
+    fn rearrangement(&self) -> Option<&[usize]> {
+        Some(&self.0)
     }
 }
 

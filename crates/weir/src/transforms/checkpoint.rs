@@ -1,9 +1,12 @@
 //! Trading time for memory: a function whose derivative runs it again.
 
+use super::tape::{self, Op, Purpose, Tape};
+use super::trace::Trace;
 use super::{CustomRules, is_active, jvp, vjp, vmap, with_rules};
 use crate::random::Snapshot;
 use crate::{Array, Result, ops};
 use std::sync::Arc;
+use weir_runtime::Watch;
 
 /// A function that can be called again after its caller has returned.
 pub type SharedFunction = Arc<dyn Fn(&[Array]) -> Result<Vec<Array>> + Send + Sync>;
@@ -16,8 +19,26 @@ pub fn checkpoint(function: SharedFunction, inputs: &[Array]) -> Result<Vec<Arra
     }
     let rules = Recompute { function, random_state: Snapshot::take() };
     let constants = inputs.iter().map(ops::stop_gradient).collect::<Result<Vec<_>>>()?;
-    let outputs = (rules.function)(&constants)?;
-    with_rules(Arc::new(rules), inputs, outputs)
+    let (recipe, outputs) = Tape::of(Purpose::Recipe, &constants, || (rules.function)(&constants))?;
+    let outputs = with_rules(Arc::new(rules), inputs, outputs)?;
+    give_rules_to_stored(recipe, inputs);
+    Ok(outputs)
+}
+
+/// Arrays that the function stored and did not return, such as an auxiliary loss, get derivatives
+/// from its recipe. Each has rules of its own, so one that no derivative reaches costs nothing.
+fn give_rules_to_stored(recipe: Tape, inputs: &[Array]) {
+    let mut stored: Vec<_> = recipe.made.iter().filter_map(Watch::wanted).map(Array).collect();
+    stored.sort_by_key(Array::id);
+    stored.dedup_by_key(|array| array.id());
+    let trace = Arc::new(Trace::new(recipe, &stored));
+    for (index, array) in stored.iter().enumerate() {
+        let trace = trace.clone();
+        let function = move |inputs: &[Array]| Ok(vec![trace.replay(inputs)?.swap_remove(index)]);
+        let rules = Recompute { function: Arc::new(function), random_state: Snapshot::take() };
+        let operands: Vec<_> = inputs.iter().chain([array]).collect();
+        tape::show(&Op::Custom(Arc::new(rules)), &operands, std::slice::from_ref(array));
+    }
 }
 
 #[derive(Clone)]

@@ -34,6 +34,11 @@ impl Sum {
         if self.waiting_elements >= whole.size() { self.place_pieces() } else { Ok(()) }
     }
 
+    /// The parts that have been added up, leaving out any slices that still wait.
+    pub fn total(&mut self) -> &mut Option<Array> {
+        &mut self.total
+    }
+
     /// Gives the sum, where `None` is zero, and lets go of it.
     pub fn take(&mut self) -> Result<Option<Array>> {
         self.place_pieces()?;

@@ -2,10 +2,11 @@
 
 use super::cotangent::Sum;
 use super::custom::check_count;
-use super::tape::{Entry, Op, Purpose, Tape};
+use super::tape::{Entry, Op, Purpose, Slot, Tape};
 use crate::device::Scope;
 use crate::primitive::Saved;
 use crate::{Array, Error, Result, ops};
+use foldhash::HashMap;
 use smallvec::SmallVec;
 use weir_ir::invalid;
 use weir_ir::shape::{broadcast, display};
@@ -148,10 +149,11 @@ fn pull_back(
             known[slot].add(cotangent.clone())?;
         }
     }
+    join_sliced_views(&mut tape);
     let mut transposes = vec![false; tape.slot_count];
     for entry in &tape.entries {
-        transposes[entry.first_slot] =
-            matches!(&entry.op, Op::Primitive(op) if op.swaps_last_axes());
+        transposes[entry.first_slot] = matches!(&entry.op, Op::Primitive(op)
+            if op.rearrangement().is_some_and(swaps_last_axes));
     }
     while let Some(entry) = tape.entries.pop() {
         let is_transpose =
@@ -163,11 +165,9 @@ fn pull_back(
         if given.iter().all(Option::is_none) {
             continue;
         }
-        if let (Op::Primitive(primitive), [Some(slot)], [Some(piece)]) =
-            (&entry.op, &entry.input_slots[..], &given[..])
-            && let Some(region) = primitive.slice()
+        if let (Some(slot), [Some(cotangent)]) = (entry.input_slots[0], &given[..])
+            && add_sparsely(&entry, cotangent, &mut known[slot])?
         {
-            known[*slot].add_piece(&entry.inputs[0], region, piece)?;
             continue;
         }
         for ((cotangent, slot), input) in pull_through(&entry, &given, &is_transpose)?
@@ -182,6 +182,38 @@ fn pull_back(
     }
     let sums = known[..primals.len()].iter_mut().map(Sum::take);
     or_zeros(sums.collect::<Result<Vec<_>>>()?, primals)
+}
+
+fn swaps_last_axes(axes: &[usize]) -> bool {
+    matches!(*axes, [.., rows, columns] if rows == columns + 1 && rows + 1 == axes.len())
+}
+
+/// Makes slices of equal views into slices of the first, so that a loop over `x.T[t]` is linear.
+fn join_sliced_views(tape: &mut Tape) {
+    let mut firsts = HashMap::default();
+    let mut first_like: Vec<Slot> = (0..tape.slot_count).collect();
+    for entry in &mut tape.entries {
+        let (Op::Primitive(op), [Some(input)]) = (&entry.op, &mut entry.input_slots[..]) else {
+            continue;
+        };
+        if let Some(axes) = op.rearrangement() {
+            let view = (first_like[*input], axes, entry.outputs[0].0.shape());
+            first_like[entry.first_slot] = *firsts.entry(view).or_insert(entry.first_slot);
+        } else if op.slice().is_some() {
+            *input = first_like[*input];
+        }
+    }
+}
+
+/// Adds the cotangent of a slice or a gather to that of its source, without a pass over all of it.
+fn add_sparsely(entry: &Entry, cotangent: &Array, sum: &mut Sum) -> Result<bool> {
+    let Op::Primitive(primitive) = &entry.op else { return Ok(false) };
+    if let Some(region) = primitive.slice() {
+        return sum.add_piece(&entry.inputs[0], region, cotangent).map(|()| true);
+    }
+    let Some(total) = sum.total() else { return Ok(false) };
+    let saved = Saved { inputs: &entry.inputs, output: &entry.outputs[0], is_transpose: &[] };
+    Ok(primitive.add_vjp(&saved, cotangent, total)?.map(|added| *total = added).is_some())
 }
 
 fn pull_through(

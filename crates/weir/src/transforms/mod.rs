@@ -9,6 +9,7 @@ mod cotangent;
 mod custom;
 mod derivatives;
 pub(crate) mod tape;
+mod trace;
 
 pub use batch::vmap;
 pub use checkpoint::{SharedFunction, checkpoint};

@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 use weir_ir::{Prim, Shape};
-use weir_runtime::Value;
+use weir_runtime::{Value, Watch};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Purpose {
@@ -19,6 +19,14 @@ pub(super) enum Purpose {
     Forward,
     /// Its arguments are placeholders. Outer tapes see its ops only when they are replayed.
     Replay,
+    /// It can be replayed, but its arguments are real. It keeps nothing that comes from them.
+    Recipe,
+}
+
+impl Purpose {
+    fn is_derivative(self) -> bool {
+        matches!(self, Purpose::Reverse | Purpose::Forward)
+    }
 }
 
 #[derive(Clone)]
@@ -54,6 +62,8 @@ pub(super) struct Tape {
     slots: HashMap<u64, Slot>,
     pub slot_count: usize,
     pub entries: Vec<Entry>,
+    /// What a recipe's entries made.
+    pub made: Vec<Watch>,
 }
 
 thread_local! {
@@ -143,8 +153,8 @@ impl Tape {
         arguments: impl IntoIterator<Item = &'a Array>,
         function: impl FnOnce() -> Result<T, E>,
     ) -> Result<(Tape, T), E> {
-        let mut tape =
-            Tape { purpose, slots: HashMap::default(), slot_count: 0, entries: Vec::new() };
+        let (slots, entries, made) = Default::default();
+        let mut tape = Tape { purpose, slots, slot_count: 0, entries, made };
         arguments.into_iter().for_each(|argument| tape.track(argument));
         let depth = TAPES.with_borrow_mut(|tapes| {
             tapes.push(tape);
@@ -160,7 +170,7 @@ impl Tape {
     }
 
     fn track(&mut self, array: &Array) {
-        if self.purpose == Purpose::Replay || array.dtype() != DType::Bool {
+        if !self.purpose.is_derivative() || array.dtype() != DType::Bool {
             self.slots.insert(array.0.id(), self.slot_count);
         }
         self.slot_count += 1;
@@ -169,7 +179,7 @@ impl Tape {
     /// Returns whether the op depends on the transform's arguments.
     fn note(&mut self, op: &Op, inputs: &[&Array], outputs: &[Array]) -> bool {
         let passes = |input: &Array| match op {
-            Op::Primitive(primitive) if self.purpose != Purpose::Replay => {
+            Op::Primitive(primitive) if self.purpose.is_derivative() => {
                 let output = outputs[0].dtype();
                 let has_rule = if input.dtype().is_inexact() {
                     output.is_inexact()
@@ -187,12 +197,12 @@ impl Tape {
         }
         let first_slot = self.slot_count;
         outputs.iter().for_each(|output| self.track(output));
+        let keep = |array: &Array, is_kept: bool| {
+            if is_kept { array.clone() } else { placeholder_like(array) }
+        };
         let (inputs, outputs) = match op {
             Op::Primitive(primitive) if self.purpose == Purpose::Reverse => {
                 let wanted: SmallVec<[bool; 8]> = input_slots.iter().map(Option::is_some).collect();
-                let keep = |array: &Array, saved: bool| {
-                    if saved { array.clone() } else { placeholder_like(array) }
-                };
                 let inputs = inputs
                     .iter()
                     .enumerate()
@@ -200,6 +210,14 @@ impl Tape {
                 (
                     inputs.collect(),
                     SmallVec::from_buf([keep(&outputs[0], primitive.saves_output())]),
+                )
+            }
+            _ if self.purpose == Purpose::Recipe => {
+                self.made.extend(outputs.iter().map(|output| Watch::of(&output.0)));
+                let inputs = inputs.iter().zip(&input_slots);
+                (
+                    inputs.map(|(input, slot)| keep(input, slot.is_none())).collect(),
+                    outputs.iter().map(placeholder_like).collect(),
                 )
             }
             _ => (inputs.iter().copied().cloned().collect(), outputs.into()),
