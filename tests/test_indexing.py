@@ -147,3 +147,21 @@ def test_a_large_mask_reads_in_order(device, rng, share):
     a = mx.array(data)
     np.testing.assert_array_equal(a[a < share], data[data < share])
     np.testing.assert_array_equal(mx.stack(mx.nonzero(a.T < share)), np.nonzero(data.T < share))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("spread", [1, 40, 300])
+def test_the_last_of_many_assignments_stays(device, rng, axis, spread):
+    host, updates = rng.standard_normal((2, 300, 410)).astype(np.float32)
+    places = rng.integers(-spread, spread, host.shape)
+    got = mx.put_along_axis(mx.array(host), mx.array(places), mx.array(updates), axis)
+    rows = mx.array(host)
+    rows[mx.array(places[:, axis])] = mx.array(updates)
+    want, want_rows = host.copy(), host.copy()
+    np.put_along_axis(want, places, updates, axis)
+    want_rows[places[:, axis]] = updates
+    np.testing.assert_array_equal(np.array(got), want)
+    np.testing.assert_array_equal(np.array(rows), want_rows)
+    places[123, 45] = 410
+    with pytest.raises(IndexError, match="410"):
+        mx.put_along_axis(mx.array(host), mx.array(places), mx.array(updates), axis).tolist()

@@ -99,3 +99,14 @@ def test_topk_of_a_long_axis(device, rng, shape, axis, k):
         other = to_weir(np.nan_to_num(host) // 2, dtype)
         want = np.sort(np.array(other.astype(mx.float32)), axis).take(range(-k, 0), axis)
         assert_close(mx.topk(other, k, axis).astype(mx.float32), want, 0)
+
+
+@pytest.mark.parametrize("shape", [(1100, 1001), (3, 70_000), (70_000, 3), (2, 50, 33)], ids=str)
+def test_columns_that_are_contiguous_reduce_as_those_of_a_copy(device, rng, shape):
+    host = rng.integers(-3, 4, shape).astype(np.float32) * (rng.random(shape) < 0.01)
+    host[..., 1, 2] = np.nan
+    view, copy = mx.array(host).swapaxes(-1, -2), mx.array(host.swapaxes(-1, -2).copy())
+    for name in ["argmax", "argmin", "max", "min", "any", "var", "sum"]:
+        got, again = (np.array(getattr(mx, name)(a, -2)) for a in (view, copy))
+        assert_close(mx.array(got), getattr(np, name)(host.astype(float), -1), note=name)
+        assert np.nan_to_num(got).tobytes() == np.nan_to_num(again).tobytes(), name

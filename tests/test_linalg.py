@@ -365,3 +365,56 @@ def test_transforms_of_many_elements(device, rng, shape):
         got = np.array(getattr(mx.fft, name)(mx.array(signal), shape[1]))
         expected = getattr(np.fft, name)(signal.astype(np.result_type(signal, float)), shape[1])
         assert np.linalg.norm(got - expected) <= 2e-6 * np.linalg.norm(expected), name
+
+
+@pytest.mark.parametrize("length", [1, 2, 3, 12, 13, 1031, 4096])
+def test_a_transform_depends_on_its_own_signal_alone(device, rng, length):
+    z = (rng.standard_normal((20, length, 2)) @ [1, 1j]).astype(np.complex64)
+    z[3] = np.nan
+    z[8] *= 1e20
+    for name, host in [("fft", z), ("ifft", z), ("rfft", z.real), ("irfft", z)]:
+        transform, given = getattr(mx.fft, name), mx.array(host)
+        got = np.array(transform(given, length))
+        want = getattr(np.fft, name)(host.astype(np.result_type(host, float)), length)
+        for row in {*range(20)} - {3}:
+            assert abs(got[row] - want[row]).max() <= 1e-5 * abs(want[row]).max(), (name, row)
+        shifted = mx.concatenate([given[0, :1], given.flatten()])
+        mx.eval(shifted)
+        again = np.array(transform(shifted[1:].reshape(20, -1), length))
+        np.testing.assert_array_equal(again, got)
+        np.testing.assert_array_equal(np.array(given), host)
+
+
+def test_a_length_gives_the_same_bits_after_many_others(device, rng):
+    signal = to_weir(rng.standard_normal(90))
+    first, again = ([mx.fft.rfft(signal, n).tolist() for n in range(2, 80)] for _ in range(2))
+    assert first == again
+
+
+@pytest.mark.parametrize(
+    "shape", [(3, 64, 64), (2, 130, 130), (1100, 40), (2, 33, 150), (900, 3, 2), (1, 5)], ids=str
+)
+def test_factors_have_the_same_pivots_and_signs_on_every_device(device, rng, shape):
+    a = to_weir(rng.standard_normal(shape), "float64")
+    for factorize in [mx.linalg.lu, mx.linalg.lu_factor, mx.linalg.qr]:
+        found = factorize(a)
+        for got, again, want in zip(found, factorize(a), factorize(a, stream=mx.cpu), strict=True):
+            assert_close(got, np.array(want), 1e-9, factorize.__name__)
+            assert np.array(got).tobytes() == np.array(again).tobytes()
+
+
+@pytest.mark.parametrize("upper", [False, True])
+def test_a_triangular_system_reads_one_triangle(device, rng, upper):
+    a, b = positive_definite(rng, (2, 150, 150)), rng.standard_normal((2, 150, 70))
+    keep = np.triu if upper else np.tril
+    given = to_weir(np.where(keep(a) == a, a, np.nan), "float64")
+    got = mx.linalg.solve_triangular(given, to_weir(b, "float64"), upper=upper)
+    assert_close(got, np.linalg.solve(keep(a), b), 1e-10)
+
+
+@pytest.mark.parametrize("pivot", [0, -1])
+def test_cholesky_names_the_first_row_that_fails(device, pivot):
+    a = np.tile(np.eye(80), (3, 1, 1))
+    a[1, 40, 40], a[1, 70, 70], a[2, 3, 3] = pivot, -1, -1
+    with pytest.raises(RuntimeError, match="not positive definite: row 40 "):
+        mx.linalg.cholesky(to_weir(a)).tolist()

@@ -112,7 +112,8 @@ fn prepare(kernel: Kernel) -> Result<Box<dyn Prepared>> {
         Kernel::Scatter(kernel) => Box::new(Scattering::new(kernel)?),
         Kernel::Scan(kernel) => Box::new(Scanning::new(kernel)?),
         Kernel::Attention(kernel) => crate::attention::prepare(*kernel)?,
-        Kernel::Custom(_) => return Err(weir_ir::backend::needs_gpu()),
+        Kernel::Custom(_) | Kernel::Routine(_) => return Err(weir_ir::backend::needs_gpu()),
+        Kernel::Search(kernel) => Box::new(crate::search::Searching(kernel)),
         Kernel::Sort(kernel) => Box::new(Sorting::new(kernel)),
     })
 }

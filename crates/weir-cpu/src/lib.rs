@@ -16,6 +16,7 @@ mod number;
 mod pool;
 mod reduce;
 mod scan;
+mod search;
 mod simd;
 mod sort;
 mod system;

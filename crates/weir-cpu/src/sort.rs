@@ -91,7 +91,7 @@ impl Prepared for Sorting {
 
 /// A key as wide as `T` that orders as the element with these bits does.
 #[inline(always)]
-fn key<T>(dtype: DType, bits: u64) -> u64 {
+pub fn key<T>(dtype: DType, bits: u64) -> u64 {
     let width = 8 * size_of::<T>() as u32;
     match dtype {
         DType::F16 => float_key(bits, 16, 0x7c00),

@@ -8,6 +8,7 @@ use cudarc::cudnn::sys::{
     self as dnn, cudnnBackendAttributeName_t, cudnnBackendAttributeType_t,
     cudnnBackendDescriptor_t, cudnnBackendDescriptorType_t, cudnnHandle_t,
 };
+use cudarc::cufft::sys::{self as fft, cufftComplex, cufftHandle, cufftType};
 use cudarc::driver::sys::{self as driver, *};
 use cudarc::nvrtc::sys::{self as nvrtc, *};
 use libloading::os::unix::Library;
@@ -68,6 +69,8 @@ impl From<Failure> for Error {
         } else if function.starts_with("cudnn") {
             let refused = dnn::cudnnStatus_t::CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED;
             (format!("status {code}"), code == refused as c_uint)
+        } else if function.starts_with("cufft") {
+            (format!("status {code}"), code == fft::cufftResult::CUFFT_ALLOC_FAILED as c_uint)
         } else if function.starts_with("nvrtc") {
             (format!("status {code}"), false)
         } else {
@@ -225,6 +228,24 @@ api! {
     cudnnBackendExecute(
         handle: cudnnHandle_t, plan: cudnnBackendDescriptor_t, arguments: cudnnBackendDescriptor_t
     );
+}
+
+api! {
+    /// Fourier transforms.
+    Cufft, fft, "cuFFT":
+    cufftCreate(plan: *mut cufftHandle);
+    cufftSetAutoAllocation(plan: cufftHandle, allocates: c_int);
+    cufftMakePlanMany64(
+        plan: cufftHandle, rank: c_int, lengths: *mut i64, from_layout: *mut i64, from_stride: i64,
+        from_spacing: i64, to_layout: *mut i64, to_stride: i64, to_spacing: i64, kind: cufftType,
+        count: i64, workspace_bytes: *mut usize
+    );
+    cufftSetStream(plan: cufftHandle, stream: fft::cudaStream_t);
+    cufftSetWorkArea(plan: cufftHandle, workspace: *mut c_void);
+    cufftExecC2C(plan: cufftHandle, from: *mut cufftComplex, to: *mut cufftComplex, sign: c_int);
+    cufftExecR2C(plan: cufftHandle, from: *mut f32, to: *mut cufftComplex);
+    cufftExecC2R(plan: cufftHandle, from: *mut cufftComplex, to: *mut f32);
+    cufftDestroy(plan: cufftHandle);
 }
 
 /// The value that a call writes through its one out-parameter.

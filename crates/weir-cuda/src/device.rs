@@ -4,9 +4,10 @@ use crate::blas::Blas;
 use crate::compiler::Compiler;
 use crate::context::{Context, Gpu, is_forked};
 use crate::cudnn::Convolutions;
+use crate::fourier::Transforms;
 use crate::functions::{Function, Functions};
-use crate::library::{CUBLAS_LT, CUDNN, NVRTC};
-use crate::lower::{LibraryCall, Product, Target};
+use crate::library::{CUBLAS_LT, CUDNN, CUFFT, NVRTC};
+use crate::lower::{LibraryCall, Product, Target, Transform};
 use crate::nccl::{self, Nccl};
 use crate::pages::PAGE;
 use crate::program::Commands;
@@ -41,6 +42,8 @@ pub struct Device {
     library_dirs: Vec<PathBuf>,
     /// Looked for at the first convolution, since nothing else needs it.
     cudnn: Mutex<Option<Convolutions>>,
+    /// Likewise, at the first transform.
+    cufft: Mutex<Option<&'static Transforms>>,
 }
 
 impl Device {
@@ -78,6 +81,7 @@ impl Device {
             blas: Mutex::new(None),
             library_dirs: library_dirs.to_vec(),
             cudnn: Mutex::new(None),
+            cufft: Mutex::new(None),
         })
     }
 
@@ -117,6 +121,16 @@ impl Target for Device {
         match &mut *self.blas.lock() {
             Some(blas) => blas.call(product),
             unloaded => unloaded.insert(Blas::new(&self.blas_path, self.context)?).call(product),
+        }
+    }
+
+    fn transform(&self, transform: Transform) -> Result<Arc<dyn LibraryCall>> {
+        match &mut *self.cufft.lock() {
+            Some(cufft) => cufft.call(transform),
+            unloaded => {
+                let path = CUFFT.find(&self.library_dirs, self.context.gpu.major_version())?;
+                unloaded.insert(Transforms::load(&path, self.context)?).call(transform)
+            }
         }
     }
 

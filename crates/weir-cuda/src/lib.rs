@@ -16,6 +16,7 @@ mod cudnn;
 mod custom;
 mod device;
 mod disk_cache;
+mod fourier;
 mod functions;
 mod graph;
 mod library;
@@ -31,7 +32,7 @@ mod stopwatch;
 mod tests;
 
 use context::Gpu;
-use library::{CUBLAS_LT, CUDNN, DRIVER_FILE, MAJOR_VERSIONS, NCCL, NVRTC};
+use library::{CUBLAS_LT, CUDNN, CUFFT, DRIVER_FILE, MAJOR_VERSIONS, NCCL, NVRTC};
 use std::path::PathBuf;
 use std::sync::atomic::Ordering;
 use weir_ir::Result;
@@ -51,7 +52,7 @@ pub fn open(library_dirs: &[PathBuf]) -> Result<Box<dyn Backend>> {
 /// Each library that the back end needs, and where it was found.
 pub fn libraries(library_dirs: &[PathBuf]) -> Vec<(&'static str, Option<PathBuf>)> {
     let newest = Gpu::get().map_or(MAJOR_VERSIONS[0], Gpu::major_version);
-    let found = [NVRTC, CUBLAS_LT, CUDNN, NCCL]
+    let found = [NVRTC, CUBLAS_LT, CUDNN, CUFFT, NCCL]
         .map(|part| (part.label, part.find(library_dirs, newest).ok()));
     [("driver", library::on_system_path(DRIVER_FILE, "cuInit"))].into_iter().chain(found).collect()
 }

@@ -15,8 +15,8 @@ pub const DRIVER_FILE: &str = "libcuda.so.1";
 pub struct Component {
     pub label: &'static str,
     file: &'static str,
-    /// Its own major version, if that is not CUDA's.
-    version: Option<u32>,
+    /// Its own major version for each of [`MAJOR_VERSIONS`].
+    versions: [u32; 2],
     /// Its folder among the pip packages of CUDA 12. Those of CUDA 13 share one.
     folder: &'static str,
     package: &'static str,
@@ -29,7 +29,7 @@ pub struct Component {
 pub const NVRTC: Component = Component {
     label: "NVRTC",
     file: "libnvrtc.so",
-    version: None,
+    versions: MAJOR_VERSIONS,
     folder: "cuda_nvrtc",
     package: "nvidia-cuda-nvrtc",
     symbol: "nvrtcVersion",
@@ -39,7 +39,7 @@ pub const NVRTC: Component = Component {
 pub const CUBLAS_LT: Component = Component {
     label: "cuBLASLt",
     file: "libcublasLt.so",
-    version: None,
+    versions: MAJOR_VERSIONS,
     folder: "cublas",
     package: "nvidia-cublas",
     symbol: "cublasLtCreate",
@@ -49,17 +49,27 @@ pub const CUBLAS_LT: Component = Component {
 pub const CUDNN: Component = Component {
     label: "cuDNN",
     file: "libcudnn.so",
-    version: Some(9),
+    versions: [9, 9],
     folder: "cudnn",
     package: "nvidia-cudnn",
     symbol: "cudnnCreate",
     companions: None,
 };
 
+pub const CUFFT: Component = Component {
+    label: "cuFFT",
+    file: "libcufft.so",
+    versions: [12, 11],
+    folder: "cufft",
+    package: "nvidia-cufft",
+    symbol: "cufftCreate",
+    companions: None,
+};
+
 pub const NCCL: Component = Component {
     label: "NCCL",
     file: "libnccl.so",
-    version: Some(2),
+    versions: [2, 2],
     folder: "nccl",
     package: "nvidia-nccl",
     symbol: "ncclGetVersion",
@@ -70,7 +80,8 @@ impl Component {
     /// The newest copy that a driver for CUDA `newest` can run.
     pub fn find(&self, pip_dirs: &[PathBuf], newest: u32) -> Result<PathBuf> {
         let versions = || MAJOR_VERSIONS.into_iter().filter(|&major| major <= newest);
-        let file = |major: u32| format!("{}.{}", self.file, self.version.unwrap_or(major));
+        let own = |major: u32| self.versions[usize::from(major < MAJOR_VERSIONS[0])];
+        let file = |major: u32| format!("{}.{}", self.file, own(major));
         let in_pip = versions().flat_map(|major| {
             let folders = [format!("cu{major}/lib"), format!("{}/lib", self.folder)];
             let dirs = pip_dirs.iter().flat_map(move |dir| folders.clone().map(|f| dir.join(f)));
@@ -85,10 +96,10 @@ impl Component {
         let on_system = || versions().find_map(|major| on_system_path(&file(major), self.symbol));
         found.or_else(on_system).ok_or_else(|| {
             let (label, package) = (self.label, self.package);
-            let requirement = match (newest, self.version) {
-                (12, _) => "-cu12",
-                (_, Some(_)) => "-cu13",
-                (_, None) => "==13.*",
+            let requirement = match (newest, self.versions) {
+                (12, _) => "-cu12".into(),
+                (_, [new, old]) if new == old => "-cu13".into(),
+                (_, [new, _]) => format!("=={new}.*"),
             };
             Error::Device(format!(
                 "[gpu] NVIDIA's {label} library ({}) was not found. Install it with \

@@ -32,6 +32,7 @@ pub enum File {
     Attention,
     GatherMatMul,
     Convolution,
+    Factors,
     Indexing,
     MatMul,
     Scan,
@@ -54,6 +55,7 @@ impl File {
                 concat!(include_str!("cuda/tiles.cuh"), include_str!("cuda/attention.cu"))
             }
             File::Convolution => include_str!("cuda/convolution.cu"),
+            File::Factors => include_str!("cuda/factors.cu"),
             File::Indexing => include_str!("cuda/indexing.cu"),
             File::MatMul => include_str!("cuda/matmul.cu"),
             File::Scan => include_str!("cuda/scan.cu"),

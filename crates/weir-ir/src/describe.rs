@@ -59,6 +59,13 @@ impl fmt::Display for Kernel {
                 write!(f, "scan {} {}", scan.dtype, display(&extent))
             }
             Kernel::Custom(custom) => f.write_str(&custom.call.code.name),
+            Kernel::Search(search) => {
+                let values = display(&[search.rows, search.count]);
+                write!(f, "search {} {values} in {}", search.dtype, search.length)
+            }
+            Kernel::Routine(batch) => {
+                write!(f, "{} {} x {}", batch.routine.name(), batch.count, batch.routine.elements())
+            }
             Kernel::Sort(sort) => {
                 write!(f, "sort {} {}", sort.dtype, display(&[sort.rows, sort.length]))
             }

@@ -36,6 +36,34 @@ pub enum Error {
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// What a kernel means by a number other than 0 in one of its fault slots.
+#[derive(Clone, Copy, Debug)]
+pub enum Fault {
+    /// The number is an index outside an axis.
+    Index { length: usize },
+    /// It is the row, counted from 1, at which Cholesky's factorization met no positive pivot.
+    Indefinite,
+    /// It is the row, counted from 1, whose pivot is 0.
+    Singular { name: &'static str },
+}
+
+impl Fault {
+    pub fn error(self, number: i64) -> Error {
+        let row = number.wrapping_sub(1);
+        match self {
+            Fault::Index { length } => Error::Index(format!(
+                "Index {number} is out of range for an axis of length {length}."
+            )),
+            Fault::Indefinite => Error::Numerical(format!(
+                "[cholesky] The matrix is not positive definite: row {row} has no positive pivot."
+            )),
+            Fault::Singular { name } => {
+                Error::Numerical(format!("[{name}] The matrix is singular: pivot {row} is 0."))
+            }
+        }
+    }
+}
+
 /// Builds an [`Error::Invalid`] from a format string.
 #[macro_export]
 macro_rules! invalid {

@@ -25,6 +25,8 @@ pub enum Kernel {
     Scatter(Scatter),
     Scan(Scan),
     Sort(Sort),
+    Search(Search),
+    Routine(crate::routine::Batch),
     Custom(crate::custom::Custom),
     Attention(Box<crate::attention::Attention>),
 }
@@ -270,6 +272,21 @@ pub struct Sort {
     pub out: Word,
 }
 
+/// For each of contiguous `values[rows, count]`, how many elements of its row of contiguous
+/// `sorted[rows, length]` a [`Sort`] puts before it, as a `U32`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Search {
+    pub dtype: DType,
+    pub rows: usize,
+    pub length: usize,
+    pub count: usize,
+    /// Whether equal elements come before it.
+    pub right: bool,
+    pub sorted: Word,
+    pub values: Word,
+    pub out: Word,
+}
+
 impl Kernel {
     /// A rough cost, in units of the time that moving one byte takes.
     pub fn work(&self) -> u64 {
@@ -293,6 +310,10 @@ impl Kernel {
             Kernel::Scan(scan) => (scan.extent.elements(), 16),
             Kernel::Custom(custom) => (custom.call.outputs.iter().map(|o| o.elements).sum(), 64),
             Kernel::Sort(sort) => (sort.rows * sort.length, 256),
+            Kernel::Search(it) => (it.rows * it.count, 8 + 4 * it.length.ilog2() as usize),
+            Kernel::Routine(batch) => {
+                (batch.count * batch.routine.elements(), batch.routine.work())
+            }
         };
         (elements as u64).saturating_mul(each as u64)
     }

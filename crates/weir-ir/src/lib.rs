@@ -14,11 +14,12 @@ mod op;
 mod prim;
 pub mod quantized;
 pub mod rewrite;
+pub mod routine;
 mod scalar;
 pub mod shape;
 
 pub use dtype::{DType, Kind};
-pub use error::{Error, Result};
+pub use error::{Error, Fault, Result};
 pub use op::{BinaryOp, ReduceOp, ScanOp, ScatterOp, UnaryOp, random_word, threefry};
 pub use prim::Prim;
 pub use scalar::Scalar;

@@ -61,6 +61,13 @@ pub enum Prim {
     Sort {
         indices: bool,
     },
+    /// Inputs: sorted rows `[B.., length]`, where the length is not 0, and values `[B.., N..]` of
+    /// the same dtype. See [`crate::kernel::Search`].
+    Search {
+        right: bool,
+    },
+    /// Only for CUDA. The inputs have the same batch, and none is empty.
+    Routine(Box<crate::routine::Routine>),
 
     /// `[..., m, k]` times `[..., k, n]`, in one inexact dtype. The batch axes broadcast.
     MatMul,

@@ -6,9 +6,10 @@ use crate::plan::WordSource;
 use crate::view::{Offset, Operand, View};
 use crate::{FaultSite, Node, NodeId};
 use smallvec::SmallVec;
-use weir_ir::kernel::{Extent, Gather, Index, Kernel, Scan, Scatter, Sort};
+use weir_ir::kernel::{Extent, Gather, Index, Kernel, Scan, Scatter, Search, Sort};
+use weir_ir::routine::{Batch, Routine};
 use weir_ir::shape::{contiguous_strides, element_count};
-use weir_ir::{DType, Prim, ReduceOp, Scalar, ScatterOp, Strides};
+use weir_ir::{DType, Fault, Prim, ReduceOp, Scalar, ScatterOp, Strides};
 
 /// A view is worth copying if it shows at most a quarter of an allocation of this size or more.
 const MIN_PARENT_BYTES: usize = 4096;
@@ -75,6 +76,8 @@ impl Builder {
                 self.add_step(Kernel::Sort(sort), [&input], &result);
                 result
             }
+            Prim::Search { right } => self.search(inputs[0], inputs[1], right),
+            Prim::Routine(ref routine) => self.routine(id, **routine, inputs, shape, dtype),
             Prim::MatMul => self.matmul(inputs[0], inputs[1], None, shape),
             Prim::AddMM { alpha, beta } => {
                 self.matmul(inputs[0], inputs[1], Some((inputs[2], alpha, beta)), shape)
@@ -162,8 +165,38 @@ impl Builder {
         }
     }
 
+    fn search(&mut self, sorted: &View, values: &View, right: bool) -> View {
+        let (dtype, length) = (self.dtype(sorted), sorted.shape[sorted.shape.len() - 1]);
+        let rows = sorted.elements() / length;
+        let count = values.elements() / rows;
+        let reads = [self.contiguous(sorted), self.contiguous(values)];
+        let [sorted, values] = reads.each_ref().map(|input| self.access(input).address);
+        let (result, out) = self.output(&reads[1].shape, DType::U32);
+        let search = Search { dtype, rows, length, count, right, sorted, values, out };
+        self.add_step(Kernel::Search(search), &reads, &result);
+        result
+    }
+
+    fn routine(
+        &mut self,
+        node: NodeId,
+        routine: Routine,
+        inputs: &[&View],
+        shape: &[usize],
+        dtype: DType,
+    ) -> View {
+        let (count, fault) = (inputs[0].elements() / routine.elements(), self.faults.len() as u32);
+        self.faults.extend(routine.fault().map(|fault| FaultSite { node, fault }));
+        let reads: Vec<View> = inputs.iter().map(|input| self.contiguous(input)).collect();
+        let inputs = reads.iter().map(|input| self.access(input).address).collect();
+        let (result, out) = self.output(shape, dtype);
+        let batch = Batch { routine, count, inputs, out, fault };
+        self.add_step(Kernel::Routine(batch), &reads, &result);
+        result
+    }
+
     pub fn index(&mut self, node: NodeId, values: &View, length: usize, stride: isize) -> Index {
-        self.faults.push(FaultSite { node, length });
+        self.faults.push(FaultSite { node, fault: Fault::Index { length } });
         Index { values: self.access(values), length, stride, fault: self.faults.len() as u32 - 1 }
     }
 

@@ -50,11 +50,11 @@ pub struct Placed {
     pub strides: Strides,
 }
 
-/// An axis that a node indexes with an array.
+/// A way in which a node can fail.
 #[derive(Clone, Copy, Debug)]
 pub struct FaultSite {
     pub node: NodeId,
-    pub length: usize,
+    pub fault: weir_ir::Fault,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

@@ -114,11 +114,9 @@ impl Checks {
         let mut failures = HashMap::default();
         let slots = &self.slots.open.backend.fault_slots().0[self.slots.range.clone()];
         for (slot, site) in slots.iter().zip(&plan.faults) {
-            let (index, length) = (slot.load(Ordering::Acquire), site.length);
-            if index != 0 {
-                let message =
-                    format!("Index {index} is out of range for an axis of length {length}.");
-                failures.insert(site.node, Arc::new(Error::Index(message)));
+            let number = slot.load(Ordering::Acquire);
+            if number != 0 {
+                failures.insert(site.node, Arc::new(site.fault.error(number)));
             }
         }
         for (input, (maker, node)) in &self.suspects {

@@ -187,7 +187,9 @@ impl Run {
         keep: Keep,
     ) -> NodeId {
         match prim {
-            Prim::Gather { .. } | Prim::Scatter { .. } => self.index_count += inputs.len(),
+            Prim::Gather { .. } | Prim::Scatter { .. } | Prim::Routine(_) => {
+                self.index_count += inputs.len();
+            }
             Prim::Concatenate { .. } => {
                 let pieces = inputs.iter().map(|&id| &self.members[id as usize]);
                 let dropped = pieces.filter(|piece| piece.is_input && !piece.node.is_named());

@@ -150,6 +150,16 @@ fn others() -> [Kernel; 7] {
             out,
         }),
         Kernel::Sort(Sort { dtype, rows: 2, length: 1000, indices: false, source, out }),
+        Kernel::Search(weir_ir::kernel::Search {
+            dtype,
+            rows: 2,
+            length: 1000,
+            count: 7,
+            right: true,
+            sorted: source,
+            values: source,
+            out,
+        }),
     ]
 }
 

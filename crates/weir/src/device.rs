@@ -59,6 +59,11 @@ pub(crate) fn scope_for(dtype: DType) -> Option<Scope> {
     is_missing.then(|| Scope::enter(Device::Cpu))
 }
 
+/// Whether this thread's next op runs through CUDA.
+pub(crate) fn is_on_cuda() -> bool {
+    current() == Device::Gpu && gpu_is_cuda()
+}
+
 /// See [`scope`].
 #[must_use]
 pub struct Scope {

@@ -50,36 +50,46 @@ template <class I> struct Axis {
     }
 };
 
-// Sums of products. Short sums are added to long ones, which keeps those accurate.
-template <class T, int V, bool DEPTHWISE> struct Sums {
-    static constexpr int SHORT = 256, N = DEPTHWISE ? V : 1;
-    Accumulator<T> recent[V] = {}, earlier[V] = {};
+// Sums of products, for P images that lie `spacing` apart on the left. A term is a run of C
+// neighbours there, and as many steps on the right. Short sums are added to long ones, which keeps
+// those accurate.
+template <class T, int V, bool DEPTHWISE, int P = 1, int C = 1> struct Sums {
+    static constexpr int SHORT = 256 / C, N = DEPTHWISE ? V : C;
+    Accumulator<T> recent[P * V] = {}, earlier[P * V] = {};
     int room = SHORT;
 
     template <class I>
-    INLINE void add(const T* left, I left_step, const T* right, I right_step, I count) {
+    INLINE void add(const T* left, I left_step, const T* right, I right_step, I count,
+                    I spacing = 0) {
         // Steps are whole packs, so the first term's alignment is that of all.
         const bool aligned = (u64)left % (N * sizeof(T)) == 0 && (u64)right % (V * sizeof(T)) == 0;
         while (count > 0) {
             const int terms = min(count, (I)room);
-            if (aligned) add_terms<true>(left, left_step, right, right_step, terms);
-            else add_terms<false>(left, left_step, right, right_step, terms);
+            if (aligned) add_terms<true>(left, left_step, right, right_step, terms, spacing);
+            else add_terms<false>(left, left_step, right, right_step, terms, spacing);
             count -= terms, room -= terms;
             if (room == 0) {
-                UNROLL for (int j = 0; j < V; ++j) earlier[j] += recent[j], recent[j] = 0;
+                UNROLL for (int j = 0; j < P * V; ++j) earlier[j] += recent[j], recent[j] = 0;
                 room = SHORT;
             }
         }
     }
 
     template <bool ALIGNED, class I>
-    INLINE void add_terms(const T*& left, I left_step, const T*& right, I right_step, int terms) {
-        _Pragma("unroll 2") for (int i = 0; i < terms; ++i) {
-            const Pack<T, N> a = fetch<N, ALIGNED>(left);
-            const Pack<T, V> b = fetch<V, ALIGNED>(right);
-            UNROLL for (int j = 0; j < V; ++j)
-                recent[j] = fma(widen(a.get(j % N)), widen(b.get(j)), recent[j]);
-            left += left_step, right += right_step;
+    INLINE void add_terms(const T*& left, I left_step, const T*& right, I right_step, int terms,
+                          I spacing) {
+        _Pragma("unroll (P * C > 1 ? 1 : 2)") for (int i = 0; i < terms; ++i) {
+            Pack<T, N> a[P];
+            UNROLL for (int p = 0; p < P; ++p) a[p] = fetch<N, ALIGNED>(left + p * spacing);
+            UNROLL for (int c = 0; c < C; ++c) {
+                const Pack<T, V> b = fetch<V, ALIGNED>(right);
+                UNROLL for (int j = 0; j < P * V; ++j) {
+                    const T factor = a[j / V].get(DEPTHWISE ? j % V : c);
+                    recent[j] = fma(widen(factor), widen(b.get(j % V)), recent[j]);
+                }
+                right += right_step;
+            }
+            left += left_step;
         }
     }
 
@@ -96,9 +106,10 @@ template <class T, int V, bool DEPTHWISE> struct Sums {
         }
     }
 
-    template <class R> INLINE void store(R* to) const {
+    template <class R> INLINE void store(R* to, int image = 0) const {
         Pack<R, V> results;
-        UNROLL for (int j = 0; j < V; ++j) results.set(j, cast<R>(earlier[j] + recent[j]));
+        UNROLL for (int j = 0; j < V; ++j)
+            results.set(j, cast<R>(earlier[image * V + j] + recent[image * V + j]));
         results.store(to, V);
     }
 };
@@ -129,12 +140,14 @@ template <class T, class I, int V, bool DEPTHWISE> struct Geometry {
     }
 };
 
-// An output or, if BACKWARD, an input's gradient.
-template <class T, class I, int V, bool DEPTHWISE, bool BACKWARD> INLINE void slide(Words in) {
+// An output or, if BACKWARD, an input's gradient. A thread has one place of P images.
+template <class T, class I, int V, bool DEPTHWISE, bool BACKWARD, int P, int C>
+INLINE void slide(Words in) {
     const Geometry<T, I, V, DEPTHWISE> of(in);
     if (thread_number() >= (u64)of.threads) return;
     I image = thread_number();
     T* out = in.address<T>() + image * V;
+    const I batch = in.next(), image_size = in.next(), spacing = in.next();
     const I feature = of.packs.take(image) * V, channels = DEPTHWISE ? 1 : of.channels.length;
     const Meeting<I> across = of.across.template meeting<BACKWARD>(image);
     const Meeting<I> down = of.down.template meeting<BACKWARD>(image);
@@ -142,25 +155,29 @@ template <class T, class I, int V, bool DEPTHWISE, bool BACKWARD> INLINE void sl
     const I tap_size = channels * of.width(), tap_step = of.across.tap_step * tap_size;
     const I step = of.across.source_step * of.pixel;
     const T* source = of.source_of(feature);
+    // The last threads repeat some images of those before them, with the same results.
+    const I first = min(image * P, batch - P);
+    out += (first - image) * image_size;
 
-    Sums<T, V, DEPTHWISE> sums;
+    Sums<T, V, DEPTHWISE, P, C> sums;
     for (I i = 0; i < deep.count; ++i) {
         const I z = deep.source + i * of.deep.source_step;
         const I plane = (deep.tap + i * of.deep.tap_step) * of.down.taps.length + down.tap;
         for (I j = 0; j < down.count; ++j) {
             const I y = down.source + j * of.down.source_step;
             const I tap = (plane + j * of.down.tap_step) * of.across.taps.length + across.tap;
-            const T* line = source + of.offset(image, z, y, across.source);
+            const T* line = source + of.offset(first, z, y, across.source);
             const T* weights = of.factors + tap * tap_size + feature;
-            if (channels == 1) {
-                sums.add(line, step, weights, tap_step, across.count);
+            if (C == 1 && channels == 1) {
+                sums.add(line, step, weights, tap_step, across.count, spacing);
             } else {
                 for (I k = 0; k < across.count; ++k)
-                    sums.add(line + k * step, (I)1, weights + k * tap_step, of.width(), channels);
+                    sums.add(line + k * step, (I)C, weights + k * tap_step, of.width(),
+                             channels / C, spacing);
             }
         }
     }
-    sums.store(out);
+    UNROLL for (int p = 0; p < P; ++p) sums.store(out + p * image_size, p);
 }
 
 // The weights' gradient, for each part of the output's places.

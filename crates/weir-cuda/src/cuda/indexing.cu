@@ -110,6 +110,31 @@ template <class T, class Fold, class Picks> INLINE void scatter_by_search(Words 
     element = s.combine(element, total[0]);
 }
 
+// For assignments: each place's claim becomes the last pick that chooses it, counted from 1. Late
+// picks go first, so that most others see that they have lost.
+template <class Picks> INLINE void scatter_claims(Words in) {
+    const i64 number = in.next() - 1 - (i64)thread_number();
+    if (number < 0) return;
+    u32* claims = in.address<u32>();
+    i64 group = number;
+    const u32 claim = in.coordinate(group) + 1;
+    i64 place = group * in.next();
+    if (Picks::choose(in, number, true, place) && *(volatile u32*)(claims + place) < claim)
+        atomicMax(claims + place, claim);
+}
+
+// A thread gives one element of the target the update that has claimed its place.
+template <class T, class Fold> INLINE void scatter_claimed(Words in) {
+    const Scatter<T, Fold> s(in);
+    i64 place = thread_number();
+    const i64 column = in.coordinate(place);
+    i64 group = place;
+    in.coordinate(group);
+    if (group >= s.batch) return;
+    if (const u32 claim = in.address<u32>()[place])
+        s.at(place, column) = narrow<T>(s.update(group, claim - 1, column));
+}
+
 // The place that each pick chooses, to be sorted. Faults get the place after the last.
 template <class Key, class Picks> INLINE void scatter_places(Words in) {
     const i64 pick = thread_number();

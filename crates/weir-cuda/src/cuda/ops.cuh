@@ -154,10 +154,15 @@ BRAIN_OP(Mul, "mul")
 namespace fold {
 
 template <class T> INLINE T larger(T a, T b) { return op::Max(a, b); }
+template <class T> INLINE T smaller(T a, T b) { return op::Min(a, b); }
 #if __CUDA_ARCH__ >= 800
 // One instruction for the three of `op::Max`, in the first pass of every softmax.
 INLINE f32 larger(f32 a, f32 b) {
     asm("max.NaN.f32 %0, %1, %2;" : "=f"(a) : "f"(a), "f"(b));
+    return a;
+}
+INLINE f32 smaller(f32 a, f32 b) {
+    asm("min.NaN.f32 %0, %1, %2;" : "=f"(a) : "f"(a), "f"(b));
     return a;
 }
 #endif
@@ -171,7 +176,7 @@ INLINE f32 larger(f32 a, f32 b) {
 FOLD(Sum, cast<T>(0), op::Add(a, b))
 FOLD(Prod, cast<T>(1), op::Mul(a, b))
 FOLD(Max, lowest<T>(), larger(a, b))
-FOLD(Min, highest<T>(), op::Min(a, b))
+FOLD(Min, highest<T>(), smaller(a, b))
 FOLD(LogAddExp, lowest<T>(), op::LogAddExp(a, b))
 FOLD(Assign, cast<T>(0), b)
 typedef Sum Add;

@@ -14,6 +14,23 @@ template <class T> INLINE Bits<T> sort_key(T x) {
     }
 }
 
+// A thread finds the place of one value in its sorted row.
+template <class T> INLINE void search(Words in) {
+    i64 row = thread_number();
+    if (row >= in.next()) return;
+    const Bits<T> wanted = sort_key(in.address<T>()[row]);
+    u32& place = in.address<u32>()[row];
+    in.coordinate(row);
+    u32 span = in.next(), base = 0;
+    const T* sorted = in.address<T>() + row * span;
+    const bool right = in.next();
+    const auto is_passed = [&](u32 probe) {
+        return right ? sort_key(sorted[probe]) <= wanted : sort_key(sorted[probe]) < wanted;
+    };
+    for (; span > 1; span -= span / 2) base += is_passed(base + span / 2) ? span / 2 : 0;
+    place = base + is_passed(base);
+}
+
 template <class T> struct Sort {
     const T* source;
     u64 out;

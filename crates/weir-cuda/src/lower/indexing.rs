@@ -5,10 +5,12 @@ use crate::arguments::Arguments;
 use crate::source::{File, type_name};
 use weir_ir::kernel::{FAULTS_WORD, Gather, Index, Scatter, Sort};
 use weir_ir::shape::element_count;
-use weir_ir::{DType, Result};
+use weir_ir::{DType, Result, ScatterOp};
 
 /// The sorted entries that one thread combines.
 const CHUNK: usize = 16;
+/// With more places than this for each update, a pass over them all costs more than a sort.
+const PLACES_PER_CLAIM: usize = 8;
 
 /// Appends what `Indices::choose` reads, and returns the name of that type. `strides` are added to
 /// the offset that the indices choose.
@@ -92,11 +94,30 @@ impl Lowering<'_> {
             arguments.divisor(across).divisor(places);
             let blocks = [batch * places * across, 1];
             ("scatter_by_search", Grid { blocks, threads: [width, height] })
+        } else if scatter.op == ScatterOp::Assign && places <= PLACES_PER_CLAIM * count {
+            return self.scatter_by_claims(scatter);
         } else {
             return self.scatter_sorted(scatter);
         };
         let picks = describe_picks(&mut arguments, scatter);
         self.template(File::Indexing, format!("{name}<{types}, {picks}>"), grid, arguments);
+        Ok(())
+    }
+
+    /// Finds the last update of each place by an integer maximum, which no order changes.
+    fn scatter_by_claims(&mut self, scatter: &Scatter) -> Result<()> {
+        let &Scatter { batch, count, places, slice, .. } = scatter;
+        check_positions("scatter", count)?;
+        let claims = self.zeros(batch * places, DType::U32);
+        let mut arguments = Arguments::default();
+        arguments.size(batch * count).word(claims).divisor(count).size(places);
+        let instance = format!("scatter_claims<{}>", describe_picks(&mut arguments, scatter));
+        self.template(File::Indexing, instance, Grid::line(batch * count), arguments);
+
+        let (mut arguments, types) = describe_scatter(scatter);
+        arguments.divisor(slice).divisor(places).word(claims);
+        let grid = Grid::line(batch * places * slice);
+        self.template(File::Indexing, format!("scatter_claimed<{types}>"), grid, arguments);
         Ok(())
     }
 

@@ -6,15 +6,18 @@
 mod attention;
 mod convolution;
 mod custom;
+mod factors;
 mod fused;
 mod gather_matmul;
 mod indexing;
 mod matmul;
+mod routine;
 mod scan;
 mod sort;
 
 pub use fused::Form;
 pub use matmul::{Matrix, Product};
+pub use routine::Transform;
 
 use crate::arguments::{Arguments, WORKSPACE_ALIGNMENT, constant_word, workspace_word};
 use crate::context::Stream;
@@ -109,6 +112,11 @@ pub trait Target {
         Ok(None)
     }
 
+    /// A call whose arguments are the signals or spectra, the result and a workspace.
+    fn transform(&self, _: Transform) -> Result<Arc<dyn LibraryCall>> {
+        Err(weir_ir::backend::needs_gpu())
+    }
+
     /// A call whose arguments are the inputs and the outputs of a user's kernel.
     fn custom(&self, _: &Arc<Call>) -> Result<Arc<dyn LibraryCall>> {
         Err(weir_ir::backend::needs_gpu())
@@ -146,6 +154,8 @@ impl<'a> Lowering<'a> {
             Kernel::Custom(custom) => self.custom(&custom)?,
             Kernel::Scan(scan) => self.scan(&scan),
             Kernel::Sort(sort) => self.sort(&sort, 8 * sort.dtype.size())?,
+            Kernel::Search(search) => self.search(&search),
+            Kernel::Routine(batch) => self.routine(&batch)?,
         }
         Ok(())
     }

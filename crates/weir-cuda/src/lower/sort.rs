@@ -1,9 +1,9 @@
-//! Sorts; see `sort.cu`.
+//! Sorts and searches; see `sort.cu`.
 
 use super::{Grid, Lowering, MAX_BLOCK, check_positions};
 use crate::arguments::Arguments;
 use crate::source::{File, type_name};
-use weir_ir::kernel::{Extent, Scan, Sort};
+use weir_ir::kernel::{Extent, Scan, Search, Sort};
 use weir_ir::{DType, Result, ScanOp};
 
 /// The longest row that is sorted in shared memory.
@@ -30,6 +30,14 @@ impl Lowering<'_> {
             self.sort_by_radix(sort, passes);
         }
         Ok(())
+    }
+
+    pub(super) fn search(&mut self, search: &Search) {
+        let (mut arguments, threads) = (Arguments::default(), search.rows * search.count);
+        arguments.size(threads).word(search.values).word(search.out).divisor(search.count);
+        arguments.size(search.length).word(search.sorted).flag(search.right);
+        let instance = format!("search<{}>", type_name(search.dtype));
+        self.template(File::Sort, instance, Grid::line(threads), arguments);
     }
 
     fn sort_short(&mut self, sort: &Sort) {

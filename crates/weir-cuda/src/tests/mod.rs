@@ -115,6 +115,11 @@ fn check_compiles(family: fn(&mut Suite), each: usize) {
 }
 
 #[test]
+fn factorizations_compile() {
+    check_compiles(other_cases::factorizations, usize::MAX);
+}
+
+#[test]
 fn a_growing_axis_needs_no_new_code() {
     let code = |length: usize| {
         let mut case = Case::new(String::new(), 0, false);

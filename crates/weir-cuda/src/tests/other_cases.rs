@@ -3,7 +3,10 @@
 use super::case::{Case, Fill};
 use super::{EXACT, Suite};
 use weir_ir::DType::{self, *};
-use weir_ir::kernel::{Access, Addend, Extent, Gather, Index, Kernel, MatMul, Scan, Scatter, Sort};
+use weir_ir::kernel::{
+    Access, Addend, Extent, Gather, Index, Kernel, MatMul, Scan, Scatter, Search, Sort,
+};
+use weir_ir::routine::{Batch, Part, Routine};
 use weir_ir::{ScanOp, ScatterOp};
 
 fn matrices(case: &mut Case, batch: &[usize], [rows, columns]: [usize; 2], dtype: DType) -> Access {
@@ -116,6 +119,12 @@ fn sorts(case: &mut Case, rows: usize, length: usize, dtype: DType) {
         let result = if indices { U32 } else { dtype };
         let out = case.output("sorted", &[rows, length], result, EXACT).address;
         case.kernels.push(Kernel::Sort(Sort { dtype, rows, length, indices, source, out }));
+        if !indices {
+            let (sorted, out) = (out, case.output("places", &[rows, length], U32, EXACT).address);
+            let (values, count, right) = (source, length, case.random.below(2) == 0);
+            let search = Search { dtype, rows, length, count, right, sorted, values, out };
+            case.kernels.push(Kernel::Search(search));
+        }
     }
 }
 
@@ -213,5 +222,21 @@ pub fn scans_and_sorts(suite: &mut Suite) {
             let name = format!("sort of {dtype} {rows} x {length}");
             suite.add(name, move |case| sorts(case, rows, length, dtype));
         }
+    }
+}
+
+/// These are only to be compiled. The CPU has no such kernels, so Python's tests check the results.
+pub fn factorizations(suite: &mut Suite) {
+    let (side, rows, columns) = (70, 300, 70);
+    for routine in [
+        Routine::Cholesky { side },
+        Routine::Lu { rows, columns },
+        Routine::Qr { rows, columns },
+        Routine::Solve { name: "solve", part: Part::Whole, side, columns },
+    ] {
+        let batch = Batch { routine, count: 2, inputs: vec![1, 2], out: 3, fault: 0 };
+        suite.add(routine.name().into(), move |case| {
+            case.kernels.push(Kernel::Routine(batch.clone()))
+        });
     }
 }

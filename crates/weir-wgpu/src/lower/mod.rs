@@ -85,7 +85,8 @@ impl Lowering {
             Kernel::Attention(attention) => self.attention(&attention),
             Kernel::Scan(scan) => self.scan(&scan),
             Kernel::Sort(sort) => self.sort(&sort),
-            Kernel::Custom(_) => Err(weir_ir::backend::needs_gpu()),
+            Kernel::Search(search) => self.search(&search),
+            Kernel::Custom(_) | Kernel::Routine(_) => Err(weir_ir::backend::needs_gpu()),
         }
     }
 
@@ -214,6 +215,7 @@ fn check_dtypes(kernel: &Kernel) -> Result<()> {
         Kernel::Scatter(it) => it.updates.dtype == DType::F64 && it.op != ScatterOp::Assign,
         Kernel::Scan(scan) => scan.dtype == DType::F64,
         Kernel::Sort(sort) => sort.dtype == DType::F64,
+        Kernel::Search(search) => search.dtype == DType::F64,
         _ => false,
     };
     if computes_in_float64 {

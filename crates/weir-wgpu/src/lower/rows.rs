@@ -1,9 +1,9 @@
-//! Scans and sorts; see `scan.wgsl` and `sort.wgsl`.
+//! Scans, sorts and searches; see `scan.wgsl`, `sort.wgsl` and `search.wgsl`.
 
 use super::{ALIGNMENT, Derived, Lowering};
 use crate::ops::{self, bits_type};
 use crate::shader::{Region, Shader};
-use weir_ir::kernel::{Extent, Scan, Sort, Word};
+use weir_ir::kernel::{Extent, Scan, Search, Sort, Word};
 use weir_ir::{BinaryOp, DType, ReduceOp, Result, ScanOp};
 
 /// The elements that one thread of a scan goes through.
@@ -98,6 +98,30 @@ impl Lowering {
             }
         }
         Ok(())
+    }
+
+    pub(super) fn search(&mut self, search: &Search) -> Result<()> {
+        let &Search { dtype, rows, length, count, right, .. } = search;
+        let (size, most) = (dtype.size(), self.slices_per_binding(dtype.size().max(4)));
+        (0..rows * count).step_by(most).try_for_each(|first| {
+            let (mut shader, units) = (Shader::default(), most.min(rows * count - first));
+            let (row, last_row) = (first / count, (first + units - 1) / count);
+            let sorted = self.moved(search.sorted, row * length * size);
+            let values = self.moved(search.values, first * size);
+            let out = self.moved(search.out, first * 4);
+            // Within one row, any count that its values do not reach will do.
+            let [skipped, count] =
+                if row == last_row { [0, units] } else { [first % count, count] };
+            shader.source.templates.push(include_str!("../wgsl/search.wgsl"));
+            shader.numbers([("length", length), ("count", count), ("skipped", skipped)]);
+            shader.number("right", usize::from(right));
+            shader.input("sorted", Region::dense(sorted, dtype, (last_row + 1 - row) * length));
+            shader.input("values", Region::dense(values, dtype, units));
+            shader.output("out", Region::dense(out, DType::U32, units));
+            shader.function("key(at: i32) -> vec2u", ops::sort_key(dtype, "sorted_get(at)"));
+            shader.function("value_key(at: i32) -> vec2u", ops::sort_key(dtype, "values_get(at)"));
+            self.dispatch_units("searchsorted", shader, units)
+        })
     }
 
     fn sort_pass(

@@ -10,9 +10,10 @@ pub use short_time::{Framing, istft, stft};
 
 use crate::ops::{self, AxisSet};
 use crate::primitive::bind;
-use crate::primitives::fourier::{Direction, Fourier};
+use crate::primitives::fourier::Fourier;
 use crate::{Array, DType, Result};
 use weir_ir::invalid;
+use weir_ir::routine::Direction;
 use weir_ir::shape::display;
 
 /// Which of a transform and its inverse is divided by the signal's size.

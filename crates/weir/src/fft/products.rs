@@ -1,8 +1,9 @@
-//! Transforms from matrix products, so that a GPU's large signals need not visit the host.
+//! Transforms from matrix products, so that large signals stay on a GPU that lacks cuFFT.
 
-use crate::primitives::fourier::{Direction, Fourier};
+use crate::primitives::fourier::Fourier;
 use crate::{Array, DType, Device, Result, device, ops};
 use std::f64::consts::TAU;
+use weir_ir::routine::Direction;
 
 /// The host is done with fewer elements before a GPU's kernels have started.
 const FEWEST_ELEMENTS: usize = 1 << 14;
@@ -15,12 +16,40 @@ fn radix(length: usize) -> Option<usize> {
     (2..=MAX_RADIX).rev().find(|&radix| length > 2 * MAX_RADIX && length.is_multiple_of(radix))
 }
 
+/// `exp(turn * i * steps / period)`.
+fn unit_numbers(steps: &Array, period: usize, turn: f64) -> Result<Array> {
+    let angles = (steps * (turn / period as f64))?;
+    ops::complex(&ops::cos(&angles)?, &ops::sin(&angles)?)
+}
+
 /// `exp(turn * i * row * column / period)`, as a matrix.
 fn roots([rows, columns]: [usize; 2], period: usize, turn: f64) -> Result<Array> {
     let steps = (ops::iota(&[rows, 1], DType::I32)? * ops::iota(&[columns], DType::I32)?)?;
-    let steps = ops::remainder(&steps, &Array::scalar(period, DType::I32))?;
-    let angles = (steps * (turn / period as f64))?;
-    ops::complex(&ops::cos(&angles)?, &ops::sin(&angles)?)
+    unit_numbers(&ops::remainder(&steps, &Array::scalar(period, DType::I32))?, period, turn)
+}
+
+/// Whether products alone can take a length apart.
+fn has_small_factors(length: usize) -> bool {
+    std::iter::successors(Some(length), |&rest| Some(rest / radix(rest)?)).last()
+        <= Some(MAX_DIRECT)
+}
+
+/// Bluestein's scheme on the last axis: a convolution with a chirp, by transforms of a length that
+/// has small factors.
+fn spectrum_by_chirp(signals: &Array, turn: f64) -> Result<Array> {
+    let last = signals.ndim() - 1;
+    let length = signals.shape()[last];
+    let unit = length.next_power_of_two() / 8;
+    let padded = (2 * length - 1).next_multiple_of(unit);
+    // Places `j` and `padded - j` have the same step of the chirp.
+    let places = ops::iota(&[padded], DType::I64)?;
+    let steps = ops::minimum(&places, &(&Array::scalar(padded, DType::I64) - &places)?)?;
+    let squares = ops::remainder(&ops::square(&steps)?, &Array::scalar(2 * length, DType::I64))?;
+    let whole_chirp = unit_numbers(&squares, 2 * length, turn)?;
+    let chirp = ops::narrow(&whole_chirp, 0, 0..length)?;
+    let filter = (spectrum(&ops::conjugate(&whole_chirp)?, turn)? / padded as f64)?;
+    let chirped = spectrum(&super::resize(&(signals * &chirp)?, padded)?, turn)?;
+    ops::narrow(&spectrum(&(chirped * filter)?, -turn)?, last, 0..length)? * chirp
 }
 
 /// Cooley and Tukey's scheme on the last axis: columns, twiddle factors, and then rows.
@@ -39,15 +68,15 @@ fn spectrum(signals: &Array, turn: f64) -> Result<Array> {
 
 impl Fourier {
     pub(crate) fn suits_products(self, a: &Array) -> bool {
-        let rests = std::iter::successors(Some(self.length), |&rest| Some(rest / radix(rest)?));
+        let longest = if has_small_factors(self.length) { self.length } else { 3 * self.length };
         device::current() == Device::Gpu
             && a.size() >= FEWEST_ELEMENTS
-            && i32::try_from(self.length).is_ok()
-            && rests.last() <= Some(MAX_DIRECT)
+            && i32::try_from(longest).is_ok()
     }
 
     pub(crate) fn by_products(self, a: &Array) -> Result<Array> {
         let (last, half) = (a.ndim() - 1, self.half());
+        let spectrum = if has_small_factors(self.length) { spectrum } else { spectrum_by_chirp };
         match self.direction {
             Direction::Forward => spectrum(a, -TAU),
             Direction::Inverse => spectrum(a, TAU),

@@ -2,11 +2,10 @@
 
 use super::routines::{Factorization, Routine};
 use super::solve::solve_with;
-use super::{REAL, REAL_OR_COMPLEX, check_dtype, side, widen};
+use super::{REAL, REAL_OR_COMPLEX, check_dtype, record, side, widen};
 use crate::primitive::{Primitive, Saved, bind};
 use crate::primitives::{Cotangents, bind_all, each_wanted, sum_over_tangents};
 use crate::{Array, DType, Error, Result, ops};
-use std::sync::Arc;
 use weir_ir::invalid;
 
 /// The half of a square matrix that is read, with the diagonal.
@@ -57,7 +56,7 @@ impl Primitive for Factorize {
             Factorization { name, routine, rows, columns, is_complex: a.dtype() == DType::C64 };
         let shape = a.shape()[..a.ndim() - 2].iter().copied().chain([op.packed_length()]).collect();
         let dtype = if matches!(routine, Routine::Eig { .. }) { DType::C64 } else { a.dtype() };
-        Array::on_host(Arc::new(op), inputs, shape, dtype)
+        record(routine.for_gpu(rows, columns), op, inputs, shape, dtype)
     }
 
     fn vjp(&self, _saved: &Saved, _cotangent: &Array, _wanted: &[bool]) -> Cotangents {

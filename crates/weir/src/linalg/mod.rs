@@ -1,7 +1,8 @@
 //! Linear algebra on the last two axes. Any axes before them hold a batch.
 //!
-//! Factorizations run on the CPU in double precision, whatever the device and the dtype. One that
-//! cannot be made gives [`crate::Error::Numerical`] when its result is read.
+//! Factorizations run in double precision, whatever the dtype. CUDA runs those of a fixed number of
+//! steps, and the host all others. One that cannot be made gives [`crate::Error::Numerical`] when
+//! its result is read.
 
 mod dense;
 mod determinant;
@@ -17,9 +18,12 @@ pub use factors::{
 pub use norm::{Order, cross, norm};
 pub use solve::{cholesky_inv, inv, solve, solve_triangular, tri_inv};
 
-use crate::{Array, DType, Result, ops};
-use weir_ir::invalid;
+use crate::{Array, DType, Result, device, ops};
+use std::sync::Arc;
+use weir_ir::routine::Routine;
 use weir_ir::shape::display;
+use weir_ir::{Prim, Shape, invalid};
+use weir_runtime::HostOp;
 
 const REAL: &[DType] = &[DType::F32, DType::F64];
 const REAL_OR_COMPLEX: &[DType] = &[DType::F32, DType::F64, DType::C64];
@@ -37,6 +41,20 @@ fn side(name: &str, a: &Array) -> Result<usize> {
     match ops::matrix_shape(name, a)? {
         [rows, columns] if rows == columns => Ok(rows),
         _ => Err(invalid!("[{name}] Takes square matrices, not shape {}.", display(a.shape()))),
+    }
+}
+
+/// Records a routine for the GPU if that can run it, and otherwise the host's op.
+fn record(
+    routine: Option<Routine>,
+    op: impl HostOp + 'static,
+    inputs: &[&Array],
+    shape: Shape,
+    dtype: DType,
+) -> Result<Array> {
+    match routine.filter(|_| device::is_on_cuda() && inputs.iter().all(|input| input.size() > 0)) {
+        Some(routine) => Array::record(Prim::Routine(routine.into()), &[], inputs, shape, dtype),
+        None => Array::on_host(Arc::new(op), inputs, shape, dtype),
     }
 }
 

@@ -7,7 +7,7 @@ use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use num_complex::{Complex32, Complex64};
 use smallvec::smallvec;
 use weir_cpu::try_share_chunks;
-use weir_ir::Shape;
+use weir_ir::{Shape, routine};
 use weir_runtime::HostOp;
 
 #[derive(Clone, Copy)]
@@ -30,6 +30,16 @@ pub(super) enum Routine {
 }
 
 impl Routine {
+    /// The same work as a GPU's kernel, if there is one.
+    pub fn for_gpu(self, rows: usize, columns: usize) -> Option<routine::Routine> {
+        match self {
+            Routine::Cholesky => Some(routine::Routine::Cholesky { side: rows }),
+            Routine::Lu => Some(routine::Routine::Lu { rows, columns }),
+            Routine::Qr => Some(routine::Routine::Qr { rows, columns }),
+            _ => None,
+        }
+    }
+
     /// The shapes of one matrix's factors.
     pub fn shapes(self, rows: usize, columns: usize) -> Vec<Shape> {
         let rank = rows.min(columns);

@@ -1,12 +1,12 @@
 //! Linear systems and inverses.
 
 use super::routines::Systems;
-use super::{REAL, Triangle, check_dtype, side, widen};
+use super::{REAL, Triangle, check_dtype, record, side, widen};
 use crate::primitive::{Primitive, Saved, bind};
 use crate::primitives::{Cotangents, align_batches, bind_all, each_wanted, sum_over_tangents};
 use crate::{Array, Result, ops};
-use std::sync::Arc;
 use weir_ir::invalid;
+use weir_ir::routine::{Part, Routine};
 use weir_ir::shape::display;
 
 /// The `x` of `a @ x = b`, for stacks of matrices of one dtype, which broadcast.
@@ -37,11 +37,15 @@ impl Primitive for Solve {
         let spread =
             |x, columns| widen(&ops::broadcast_to(x, &[&batch, &[side, columns][..]].concat())?);
         let (left, right) = (spread(a, side)?, spread(b, columns)?);
-        let op = Arc::new(Systems { name, triangle, side, columns });
-        ops::astype(
-            &Array::on_host(op, &[&left, &right], right.shape().into(), right.dtype())?,
-            b.dtype(),
-        )
+        let part = match triangle {
+            None => Part::Whole,
+            Some(Triangle::Lower) => Part::Lower,
+            Some(Triangle::Upper) => Part::Upper,
+        };
+        let routine = Some(Routine::Solve { name, part, side, columns });
+        let op = Systems { name, triangle, side, columns };
+        let solved = record(routine, op, &[&left, &right], right.shape().into(), right.dtype())?;
+        ops::astype(&solved, b.dtype())
     }
 
     fn vjp(&self, saved: &Saved, cotangent: &Array, wanted: &[bool]) -> Cotangents {

@@ -1,14 +1,13 @@
 //! Sorting and searching. Sorts are stable and ascending, with NaNs last.
 
 use super::{
-    Index, Update, along, astype, broadcast_to, check_positions, common, concatenate,
-    count_nonzero, cumsum, floor_divide, index_assign, index_dtype, index_update, inexact,
-    insert_axes, iota, isnan, keep, less, logical_and, logical_not, logical_or, max, mean, minimum,
-    move_axis, narrow, nonempty_axes, not_equal, ones, permute, position, ravel, reshape_to,
-    select, splice, stop_gradient, sum, take, take_along_axis, zeros,
+    Index, along, astype, broadcast_to, check_positions, common, concatenate, count_nonzero,
+    cumsum, floor_divide, index_assign, index_dtype, inexact, iota, isnan, keep, logical_not, max,
+    mean, min, minimum, move_axis, narrow, nonempty_axes, not_equal, permute, position, ravel,
+    reshape_to, select, splice, stack, stop_gradient, take, take_along_axis, zeros,
 };
 use crate::primitive::bind;
-use crate::primitives::sort::Sort;
+use crate::primitives::sort::{Search, Sort};
 use crate::{Array, DType, Device, Result, device};
 use weir_ir::invalid;
 use weir_ir::shape::display;
@@ -98,14 +97,6 @@ pub fn median(a: &Array, axes: Option<&[isize]>, keepdims: bool) -> Result<Array
     reshape_to(&select(&isnan(&largest)?, &largest, &middle)?, &axes.reduce(a.shape(), keepdims))
 }
 
-/// Whether a sort puts `a` strictly before `b`.
-fn precedes(a: &Array, b: &Array) -> Result<Array> {
-    if !common(a, b).is_inexact() {
-        return less(a, b);
-    }
-    logical_or(&less(a, b)?, &logical_and(&isnan(b)?, &logical_not(&isnan(a)?)?)?)
-}
-
 /// The uint32 positions where `values` would enter a sorted vector: before equal elements, or
 /// after them if `right`.
 pub fn searchsorted(sorted: &Array, values: &Array, right: bool) -> Result<Array> {
@@ -113,22 +104,11 @@ pub fn searchsorted(sorted: &Array, values: &Array, right: bool) -> Result<Array
         return Err(invalid!("[searchsorted] Searches a vector, not {}.", display(sorted.shape())));
     };
     check_positions("searchsorted", length)?;
-    let is_passed = |element: &Array, value: &Array| match right {
-        true => logical_not(&precedes(value, element)?),
-        false => precedes(element, value),
-    };
-    // One pass that counts is quicker than a kernel for each halving.
-    if length.min(values.size()) <= 16 {
-        let passed = is_passed(sorted, &insert_axes(values, values.ndim(), 1)?)?;
-        return sum(&astype(&passed, DType::U32)?, Some(&[-1]), false);
+    if length == 0 {
+        return zeros(values.shape(), DType::U32);
     }
-    let (mut base, mut span) = (Array::scalar(0, DType::U32), length);
-    while span > 1 {
-        let probe = (&base + (span / 2) as i64)?;
-        base = select(&is_passed(&take(sorted, &probe, None)?, values)?, &probe, &base)?;
-        span -= span / 2;
-    }
-    is_passed(&take(sorted, &base, None)?, values)? + base
+    let dtype = common(sorted, values);
+    bind(Search { right }, &[&astype(sorted, dtype)?, &astype(values, dtype)?])
 }
 
 /// The positions in a vector of flags that are true.
@@ -180,6 +160,24 @@ pub struct Unique {
     pub counts: Array,
 }
 
+/// Integers in the same order, and in as few bytes as their range allows. It waits for that range.
+///
+/// A GPU sorts in one pass for each byte, and labels and codes seldom fill theirs.
+fn narrow_keys(flat: &Array) -> Result<Array> {
+    let (dtype, is_long) = (flat.dtype(), flat.size() >= 1 << 16);
+    if device::current() != Device::Gpu || !dtype.is_integer() || dtype.size() == 1 || !is_long {
+        return Ok(flat.clone());
+    }
+    let ends = [min(flat, None, false)?, max(flat, None, false)?];
+    let bits = astype(&stack(&ends, 0)?, DType::U64)?.to_vec::<u64>()?;
+    let range = bits[1].wrapping_sub(bits[0]);
+    let holds = |keys: &DType| keys.size() < dtype.size() && range >> (8 * keys.size()) == 0;
+    match [DType::U8, DType::U16, DType::U32].into_iter().find(holds) {
+        Some(keys) => astype(&(flat - &ends[0])?, keys),
+        None => Ok(flat.clone()),
+    }
+}
+
 /// The distinct elements. Without a `size`, it waits for their count. With one, there are that
 /// many: the largest are left out, or else `fill` or the smallest is repeated at the end.
 pub fn unique(a: &Array, size: Option<usize>, fill: Option<&Array>) -> Result<Unique> {
@@ -199,8 +197,9 @@ pub fn unique(a: &Array, size: Option<usize>, fill: Option<&Array>) -> Result<Un
         let (first, counts) = (zeros(&size, DType::U32)?, zeros(&size, DType::I32)?);
         return Ok(Unique { values, first, inverse: zeros(a.shape(), DType::U32)?, counts });
     }
-    let order = sort_along("unique", &flat, None, true)?;
-    let sorted = take(&flat, &order, None)?;
+    let keys = if size.is_some() { flat.clone() } else { narrow_keys(&flat)? };
+    let order = sort_along("unique", &keys, None, true)?;
+    let sorted = take(&keys, &order, None)?;
     let changes = not_equal(&narrow(&sorted, 0, 1..length)?, &narrow(&sorted, 0, 0..length - 1)?)?;
     let changes = concatenate(&[zeros(&[1], DType::U32)?, changes], Some(0))?;
     let group = cumsum(&changes, None, false, true)?;
@@ -208,13 +207,10 @@ pub fn unique(a: &Array, size: Option<usize>, fill: Option<&Array>) -> Result<Un
         Some(size) => size,
         None => narrow(&group, 0, length - 1..length)?.item()?.to_f64() as usize + 1,
     };
-    let by_group = |start: &Array, values: &Array, update| {
-        let all = broadcast_to(start, &[length.max(size)])?;
-        narrow(&index_update(&all, &[Index::Array(group.clone())], values, update)?, 0, 0..size)
-    };
     let number = |value: usize| Array::scalar(value, DType::U32);
-    let counts = by_group(&zeros(&[], DType::I32)?, &ones(&[], DType::I32)?, Update::Add)?;
-    let starts = by_group(&number(length), &iota(&[length], DType::U32)?, Update::Minimum)?;
+    let bounds = searchsorted(&group, &iota(&[size + 1], DType::U32)?, false)?;
+    let starts = narrow(&bounds, 0, 0..size)?;
+    let counts = astype(&(narrow(&bounds, 0, 1..size + 1)? - &starts)?, DType::I32)?;
     let first = take(&order, &keep(&counts, &starts)?, None)?;
     let mut values = take(&flat, &first, None)?;
     if let Some(fill) = fill {

@@ -2,25 +2,25 @@
 
 use super::{Cotangents, Linear, bind_all, each_wanted};
 use crate::primitive::bind;
-use crate::{Array, DType, Result, ops};
+use crate::{Array, DType, Result, device, ops};
 use bytemuck::{cast_slice, cast_slice_mut};
 use num_complex::Complex32;
 use realfft::RealFftPlanner;
 use rustfft::{FftDirection, FftPlanner};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use weir_cpu::{share_chunks, try_share_chunks};
-use weir_ir::{Shape, invalid};
+use weir_ir::routine::{Direction, Routine};
+use weir_ir::{Prim, Shape, invalid};
 use weir_runtime::HostOp;
 
 const BATCH_ELEMENTS: usize = 1 << 14;
 
-/// Half spectra are those of real signals: the `length / 2 + 1` frequencies that are not negative.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Direction {
-    Forward,
-    Inverse,
-    ToHalf,
-    FromHalf,
+/// Whether cuFFT would take this array. It is optional, and restricts the lengths of larger ones.
+fn suits_library(a: &Array) -> bool {
+    static IS_FOUND: LazyLock<bool> = LazyLock::new(|| {
+        device::gpu_libraries().iter().any(|(name, path)| *name == "cuFFT" && path.is_some())
+    });
+    device::is_on_cuda() && a.size() < 1 << 31 && *IS_FOUND
 }
 
 /// Takes float32 for [`Direction::ToHalf`], and else complex64.
@@ -58,6 +58,9 @@ impl Linear for Fourier {
         shape[inputs[0].ndim() - 1] = length;
         if shape.contains(&0) {
             return ops::zeros(&shape, dtype);
+        } else if suits_library(inputs[0]) {
+            let routine = Routine::Fourier { direction: self.direction, length: self.length };
+            return Array::record(Prim::Routine(routine.into()), &[], inputs, shape, dtype);
         } else if self.suits_products(inputs[0]) {
             return self.by_products(inputs[0]);
         }

@@ -1,6 +1,6 @@
-//! Sorting the last axis.
+//! Sorting the last axis, and searching it.
 
-use super::{Cotangents, bind_all, each_wanted, sum_over_tangents};
+use super::{Cotangents, bind_all, each_wanted, spread_batches, sum_over_tangents};
 use crate::primitive::{Primitive, Saved};
 use crate::{Array, DType, Result, ops};
 use weir_ir::Prim;
@@ -31,5 +31,37 @@ impl Primitive for Sort {
 
     fn batch(&self, inputs: &[Array], _batched: &[bool]) -> Result<Array> {
         bind_all(*self, inputs)
+    }
+}
+
+/// The places of values `[B.., N..]` in sorted rows `[B.., length]`, whose length is not 0.
+#[derive(Clone, Copy)]
+pub(crate) struct Search {
+    pub right: bool,
+}
+
+impl Primitive for Search {
+    fn lower(&self, inputs: &[&Array]) -> Result<Array> {
+        let prim = Prim::Search { right: self.right };
+        Array::record(prim, &[], inputs, inputs[1].shape().into(), DType::U32)
+    }
+
+    fn vjp(&self, _saved: &Saved, _cotangent: &Array, _wanted: &[bool]) -> Cotangents {
+        Ok(vec![None; 2])
+    }
+
+    fn jvp(&self, _saved: &Saved, _tangents: &[Option<Array>]) -> Result<Option<Array>> {
+        Ok(None)
+    }
+
+    fn batch(&self, inputs: &[Array], batched: &[bool]) -> Result<Array> {
+        if !batched[0] && inputs[0].ndim() == 1 {
+            return bind_all(*self, inputs);
+        }
+        bind_all(*self, &spread_batches(inputs, batched)?)
+    }
+
+    fn is_differentiable(&self) -> bool {
+        false
     }
 }

@@ -7,11 +7,20 @@ use crate::source::{File, type_name};
 use weir_ir::convolution::{Convolution, Convolve, Role};
 use weir_ir::kernel::{Access, Level, Op, Word};
 use weir_ir::shape::contiguous_strides;
-use weir_ir::{ReduceOp, Shape, Strides};
+use weir_ir::{DType, ReduceOp, Shape, Strides};
 
 /// The sums that fill a device, and the fewest places that are worth a sum of their own.
 const ENOUGH_SUMS: usize = 1 << 20;
 const FEWEST_PLACES: usize = 32;
+/// The images that share a thread's weights, in a result with this many elements or more.
+const IMAGES: usize = 4;
+const MANY_RESULTS: usize = 1 << 20;
+
+/// Whether a group has too few features to fill the tiles of cuDNN's float32 engines.
+pub(super) fn outruns_library(kernel: &Convolve) -> bool {
+    let direct = Direct::new(kernel);
+    kernel.dtype == DType::F32 && direct.images > 1 && direct.lanes >= 4 && direct.features <= 16
+}
 
 /// A convolution as the direct kernels see it. Its source is the output for an input's gradient,
 /// and otherwise the input. Channels are the source's, and features are the other array's.
@@ -23,19 +32,26 @@ struct Direct<'a> {
     is_depthwise: bool,
     /// The features of a thread.
     lanes: usize,
+    /// The images of a thread.
+    images: usize,
 }
 
 impl Direct<'_> {
     fn new(kernel: &Convolve) -> Direct<'_> {
-        let Convolution { result, groups, channels, features, .. } = kernel.convolution;
+        let Convolution { result, batch, groups, channels, features, .. } = kernel.convolution;
         let (source, channels, features) = match result {
             Role::Input => (Role::Output, features, channels),
             _ => (Role::Input, channels, features),
         };
         let is_depthwise = channels * features == 1;
         let neighbours = if is_depthwise { groups } else { features };
-        let lanes = (1 << neighbours.trailing_zeros()).min(16 / kernel.dtype.size());
-        Direct { kernel, source, channels, features, is_depthwise, lanes }
+        let shares_weights = result != Role::Weights
+            && !is_depthwise
+            && batch >= IMAGES
+            && kernel.convolution.elements(result) >= MANY_RESULTS;
+        let (images, bytes) = if shares_weights { (IMAGES, 32) } else { (1, 16) };
+        let lanes = (1 << neighbours.trailing_zeros().min(3)).min(bytes / kernel.dtype.size());
+        Direct { kernel, source, channels, features, is_depthwise, lanes, images }
     }
 
     /// Taps, channels, groups and features, and their strides in the weights as they are stored.
@@ -101,9 +117,14 @@ impl Lowering<'_> {
         let (address, (dims, strides)) = (direct.kernel.address(Role::Weights), direct.weights());
         let weights = self.temporary(convolution.elements(Role::Weights) * dtype.size());
         self.copy(&dims, Access { address, dtype, strides }, weights);
-        let (grid, arguments) =
-            direct.launch(weights, out, convolution.elements(convolution.result));
-        let instance = format!("slide<{}, {}>", direct.types(), convolution.result == Role::Input);
+        let Convolution { batch, result, .. } = *convolution;
+        let [image, source] = [result, direct.source].map(|it| convolution.elements(it) / batch);
+        let (grid, mut arguments) =
+            direct.launch(weights, out, batch.div_ceil(direct.images) * image);
+        arguments.size(batch).size(image).size(source);
+        let run = if direct.channels.is_multiple_of(4) && dtype.size() <= 4 { 4 } else { 1 };
+        let (types, backward) = (direct.types(), result == Role::Input);
+        let instance = format!("slide<{types}, {backward}, {}, {run}>", direct.images);
         self.template(File::Convolution, instance, grid, arguments);
     }
 

@@ -9,7 +9,7 @@ use super::fused::Builder;
 use super::{Action, Command, Lowering};
 use crate::arguments::Arguments;
 use weir_ir::convolution::{Axis, Convolution, Convolve, Role};
-use weir_ir::kernel::{Access, Level, Op, Word};
+use weir_ir::kernel::{Access, Level, Word};
 use weir_ir::shape::{contiguous_strides, element_count};
 use weir_ir::{DType, Result};
 
@@ -18,12 +18,15 @@ const THIN: usize = 4;
 /// Tensor cores take 16-bit channels in multiples of this.
 const CHANNEL_UNIT: usize = 8;
 
-fn suits_library(&Convolve { ref convolution, dtype, .. }: &Convolve) -> bool {
+fn suits_library(kernel @ &Convolve { ref convolution, dtype, .. }: &Convolve) -> bool {
     let Convolution { result, channels, features, axes, .. } = *convolution;
     // Without tensor cores, its one deterministic engine for these is very slow.
     let spreads_thinly =
         result == Role::Input && channels <= THIN && dtype.size() > 2 && axes[2].stride > 1;
-    channels * features > THIN && !spreads_thinly && axes.iter().all(|axis| axis.padding >= 0)
+    channels * features > THIN
+        && !spreads_thinly
+        && !direct::outruns_library(kernel)
+        && axes.iter().all(|axis| axis.padding >= 0)
 }
 
 /// A convolution with even padding, whose arrays start with those of this one.
@@ -71,15 +74,12 @@ impl Lowering<'_> {
         if shape == wanted {
             return address;
         }
-        let to = self.temporary(element_count(wanted) * dtype.size());
-        let zeros = (wanted, Op::Scalar(self.constant(0)), Level::Uniform);
+        let to = self.zeros(element_count(wanted), dtype);
         let from = Access { address, dtype, strides: contiguous_strides(shape) };
-        for (dims, op, level) in [zeros, (shape, Op::Load(from), Level::Element)] {
-            let mut builder = Builder::new(dims.into(), 0..0);
-            let value = builder.push(op, dtype, level);
-            builder.store(value, to, contiguous_strides(wanted), Level::Element);
-            self.fused(builder.0);
-        }
+        let mut builder = Builder::new(shape.into(), 0..0);
+        let value = builder.load(from, Level::Element);
+        builder.store(value, to, contiguous_strides(wanted), Level::Element);
+        self.fused(builder.0);
         to
     }
 }

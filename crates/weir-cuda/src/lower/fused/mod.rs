@@ -10,12 +10,12 @@ use crate::arguments::Arguments;
 use crate::source::Body;
 use layout::{LANES, Sharing, TILE, VECTORS};
 use std::ops::Range;
-use weir_ir::Shape;
-use weir_ir::kernel::{Access, Fused, Level, Op, Word};
+use weir_ir::kernel::{Access, Fused, Level, Op, Value, Word};
 use weir_ir::rewrite::{
     self, all_strides, is_reduction, merge_dims, pass_count, replace_reduced, stores_at,
 };
 use weir_ir::shape::contiguous_strides;
+use weir_ir::{DType, ReduceOp, Shape};
 
 /// All that a fused kernel's code depends on.
 ///
@@ -54,6 +54,15 @@ fn runs_across(dims: &[usize], strides: &[isize]) -> Option<usize> {
     (strides[last].abs() > 1 && dims[along].min(dims[last]) >= 16).then_some(along)
 }
 
+/// Moves the reduced dimensions to the end, so that columns become rows.
+fn turn_columns(fused: &mut Fused) {
+    let (start, count, rank) = (fused.reduced.start, fused.reduced.len(), fused.dims.len());
+    all_strides(fused).into_iter().for_each(|strides| strides[start..].rotate_left(count));
+    fused.dims[start..].rotate_left(count);
+    fused.reduced = rank - count..rank;
+    merge_dims(fused);
+}
+
 impl Lowering<'_> {
     /// Copies to contiguous memory.
     pub(super) fn copy(&mut self, dims: &[usize], from: Access, to: Word) {
@@ -61,6 +70,16 @@ impl Lowering<'_> {
         let value = builder.load(from, Level::Element);
         builder.store(value, to, contiguous_strides(dims), Level::Element);
         self.fused(builder.0);
+    }
+
+    /// Zeros in the workspace.
+    pub(super) fn zeros(&mut self, count: usize, dtype: DType) -> Word {
+        let to = self.temporary(count * dtype.size());
+        let mut builder = Builder::new([count][..].into(), 0..0);
+        let zero = builder.push(Op::Scalar(self.constant(0)), dtype, Level::Uniform);
+        builder.store(zero, to, contiguous_strides(&[count]), Level::Element);
+        self.fused(builder.0);
+        to
     }
 
     pub(super) fn fused(&mut self, mut fused: Fused) {
@@ -72,6 +91,9 @@ impl Lowering<'_> {
         merge_dims(&mut fused);
         if fused.reduced.is_empty() {
             replace_reduced(&mut fused, 1);
+        }
+        if self.runs_down_columns(&fused) {
+            turn_columns(&mut fused);
         }
         self.straighten_loads(&mut fused);
         let extent = fused.extent();
@@ -90,16 +112,41 @@ impl Lowering<'_> {
         }
     }
 
+    /// Whether it only reduces columns, along which all its operands run, and no order of their
+    /// elements could give other bits.
+    fn runs_down_columns(&self, fused: &Fused) -> bool {
+        // From this capability on, the largest of float32 zeros is +0 whichever comes first.
+        let orders_zeros = self.target.capability() >= 80;
+        let (extent, down) = (fused.extent(), fused.reduced.end - 1);
+        let suits = |value: &Value| match &value.op {
+            Op::Reduce(op, _) if value.dtype.is_inexact() => {
+                orders_zeros
+                    && value.dtype == DType::F32
+                    && matches!(op, ReduceOp::Max | ReduceOp::Min)
+            }
+            Op::Load(from) if value.level == Level::Element => from.strides[down] == 1,
+            _ => true,
+        };
+        extent.inner.min(extent.reduced) > 1
+            && fused.values.iter().all(suits)
+            && stores_at(fused, Level::Element).next().is_none()
+    }
+
     /// A row's elements are combined in their logical order, in which a transposed operand gives one
     /// element for each fetch. Copying it by tiles first is faster.
     fn straighten_loads(&mut self, fused: &mut Fused) {
-        let (dims, elements) = (&fused.dims, fused.extent().elements());
+        let (dims, extent) = (&fused.dims, fused.extent());
+        let elements = extent.elements();
+        // A block that is this deep in its columns uses whole fetches of what runs down them.
+        let is_deep = extent.inner > 1
+            && Sharing::of(extent).threads >= TILE[1];
+        let down = is_deep.then(|| fused.reduced.end - 1);
         for value in &mut fused.values {
             let bytes = elements * value.dtype.size();
             if let Op::Load(from) = &mut value.op
                 && STRAIGHTENED_BYTES.contains(&bytes)
                 && !from.strides.contains(&0)
-                && runs_across(dims, &from.strides).is_some()
+                && runs_across(dims, &from.strides).is_some_and(|along| Some(along) != down)
             {
                 let (address, strides) = (self.temporary(bytes), contiguous_strides(dims));
                 self.copy(

@@ -1,0 +1,173 @@
+//! Fourier transforms by cuFFT, whose algorithm follows from the sizes and the device.
+//!
+//! A plan keeps tables in device memory of its own. So only the latest plans are kept, a call makes
+//! its plan again if that has gone, and no graph may refer to one.
+
+use crate::api::{Cufft, output};
+use crate::context::{Context, Stream};
+use crate::library::CUFFT;
+use crate::lower::{LibraryCall, Transform};
+use crate::realign::with_aligned;
+use cudarc::cufft::sys::{cufftHandle, cufftType};
+use parking_lot::Mutex;
+use std::path::Path;
+use std::ptr::null_mut;
+use std::sync::Arc;
+use weir_ir::Result;
+use weir_ir::routine::Direction;
+
+/// The most plans that stay when another is made.
+const PLANS_BOUND: usize = 64;
+/// The most that their lengths add up to, unless only one stays.
+const LENGTHS_BOUND: usize = 1 << 22;
+const ALIGNMENT: u64 = 16;
+
+struct Plan {
+    library: &'static Transforms,
+    transform: Transform,
+    handle: cufftHandle,
+    workspace_bytes: usize,
+}
+
+impl Plan {
+    fn new(library: &'static Transforms, transform: Transform) -> Result<Plan> {
+        let (api, driver) = (&library.api, library.context.enter()?);
+        let (mut length, count) = (transform.length as i64, transform.count as i64);
+        let kind = match transform.direction {
+            Direction::Forward | Direction::Inverse => cufftType::CUFFT_C2C,
+            Direction::ToHalf => cufftType::CUFFT_R2C,
+            Direction::FromHalf => cufftType::CUFFT_C2R,
+        };
+        // SAFETY: the context is current, and the calls write through the pointers that they are
+        // given. Null layouts stand for contiguous signals, and a null stream for the default one.
+        unsafe {
+            let handle = output(|out| api.cufftCreate(out))?;
+            let mut plan = Plan { library, transform, handle, workspace_bytes: 0 };
+            api.cufftSetAutoAllocation(handle, 0)?;
+            let (none, bytes) = (null_mut(), &mut plan.workspace_bytes);
+            api.cufftMakePlanMany64(
+                handle,
+                1,
+                &mut length,
+                none,
+                1,
+                0,
+                none,
+                1,
+                0,
+                kind,
+                count,
+                bytes,
+            )?;
+            // The tables are filled there, and weir's queue does not wait for that stream.
+            driver.cuStreamSynchronize(null_mut())?;
+            Ok(plan)
+        }
+    }
+
+    /// # Safety
+    /// The context is current, and the addresses are mapped and aligned.
+    unsafe fn execute(&self, [from, to, workspace]: [u64; 3], stream: Stream) -> Result<()> {
+        let (api, handle) = (&self.library.api, self.handle);
+        // SAFETY: the caller's promise. The plan is of the kind that each function takes.
+        unsafe {
+            api.cufftSetStream(handle, stream.0.cast())?;
+            if self.workspace_bytes > 0 {
+                api.cufftSetWorkArea(handle, workspace as _)?;
+            }
+            Ok(match self.transform.direction {
+                Direction::Forward => api.cufftExecC2C(handle, from as _, to as _, -1),
+                Direction::Inverse => api.cufftExecC2C(handle, from as _, to as _, 1),
+                Direction::ToHalf => api.cufftExecR2C(handle, from as _, to as _),
+                Direction::FromHalf => api.cufftExecC2R(handle, from as _, to as _),
+            }?)
+        }
+    }
+}
+
+impl Drop for Plan {
+    fn drop(&mut self) {
+        let Transforms { api, context, .. } = self.library;
+        if let Ok(driver) = context.enter() {
+            // SAFETY: the queue has finished with the plan.
+            let _ = unsafe {
+                let finished = driver.cuStreamSynchronize(context.queue.0);
+                finished.and_then(|()| api.cufftDestroy(self.handle))
+            };
+        }
+    }
+}
+
+/// The library and its plans, which last as long as the process.
+pub struct Transforms {
+    api: Cufft,
+    context: Context,
+    /// The most recently used comes first.
+    plans: Mutex<Vec<Plan>>,
+}
+
+impl Transforms {
+    pub fn load(path: &Path, context: Context) -> Result<&'static Transforms> {
+        let api = Cufft::new(CUFFT.open(path)?)?;
+        Ok(Box::leak(Box::new(Transforms { api, context, plans: Mutex::default() })))
+    }
+
+    pub fn call(&'static self, transform: Transform) -> Result<Arc<dyn LibraryCall>> {
+        let workspace_bytes = self.with_plan(transform, |plan| Ok(plan.workspace_bytes))?;
+        Ok(Arc::new(Call { library: self, transform, workspace_bytes }))
+    }
+
+    fn with_plan<T>(
+        &'static self,
+        transform: Transform,
+        work: impl FnOnce(&Plan) -> Result<T>,
+    ) -> Result<T> {
+        let mut plans = self.plans.lock();
+        if let Some(place) = plans.iter().position(|plan| plan.transform == transform) {
+            plans[..=place].rotate_right(1);
+        } else {
+            let mut lengths = 0;
+            plans.truncate(PLANS_BOUND);
+            plans.retain(|plan| {
+                lengths += plan.transform.length;
+                lengths == plan.transform.length || lengths <= LENGTHS_BOUND
+            });
+            plans.insert(0, Plan::new(self, transform)?);
+        }
+        work(&plans[0])
+    }
+}
+
+struct Call {
+    library: &'static Transforms,
+    transform: Transform,
+    workspace_bytes: usize,
+}
+
+impl LibraryCall for Call {
+    fn workspace_bytes(&self) -> usize {
+        self.workspace_bytes
+    }
+
+    fn can_capture(&self, _arguments: &[u64]) -> bool {
+        false
+    }
+
+    unsafe fn enqueue(&self, arguments: &[u64], stream: Stream) -> Result<()> {
+        let Transform { direction, length, count } = self.transform;
+        let (real, half) = (4 * length, 8 * (length / 2 + 1));
+        let bytes = match direction {
+            Direction::Forward | Direction::Inverse => [8 * length; 2],
+            Direction::ToHalf => [real, half],
+            Direction::FromHalf => [half, real],
+        };
+        let addresses = [arguments[0], arguments[1]];
+        let misaligned =
+            [0, 1].map(|i| (!addresses[i].is_multiple_of(ALIGNMENT)).then_some(count * bytes[i]));
+        // SAFETY: the caller's promise.
+        self.library.with_plan(self.transform, |plan| unsafe {
+            let execute = |[from, to]: [u64; 2]| plan.execute([from, to, arguments[2]], stream);
+            with_aligned(&self.library.context, stream, addresses, misaligned, execute)
+        })
+    }
+}

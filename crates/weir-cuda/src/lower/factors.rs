@@ -1,0 +1,235 @@
+//! Factorizations and linear systems, a panel of columns at a time; see `factors.cu`.
+//!
+//! They work on copies in the workspace, which lie column by column.
+
+use super::{Grid, Lowering, MAX_BLOCK};
+use crate::arguments::Arguments;
+use crate::source::File;
+use std::ops::Range;
+use weir_ir::kernel::{FAULTS_WORD, Word};
+use weir_ir::routine::{Batch, Part};
+
+const PANEL: usize = 32;
+const WARP: usize = 32;
+/// The side of a block's tile in `subtract_product`, and of its square of threads.
+const TILE: usize = 64;
+const TILE_THREADS: usize = 16;
+
+fn panels(length: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..length).step_by(PANEL).map(move |start| start..length.min(start + PANEL))
+}
+
+/// The same part of each matrix of a batch. Offsets and strides count elements.
+#[derive(Clone, Copy)]
+struct Matrices {
+    address: Word,
+    offset: isize,
+    spacing: usize,
+    down: isize,
+    across: isize,
+}
+
+impl Matrices {
+    fn by_rows(address: Word, spacing: usize, columns: usize) -> Matrices {
+        Matrices { address, offset: 0, spacing, down: columns as isize, across: 1 }
+    }
+
+    /// The part whose corner is here.
+    fn at(self, row: usize, column: usize) -> Matrices {
+        let offset = self.offset + row as isize * self.down + column as isize * self.across;
+        Matrices { offset, ..self }
+    }
+
+    fn transposed(self) -> Matrices {
+        Matrices { down: self.across, across: self.down, ..self }
+    }
+
+    fn upside_down(self, rows: usize) -> Matrices {
+        Matrices { down: -self.down, ..self.at(rows - 1, 0) }
+    }
+}
+
+impl Arguments {
+    fn matrices(&mut self, all: &[Matrices]) -> &mut Self {
+        all.iter().fold(self, |arguments, it| {
+            arguments.word(it.address).stride(it.offset).size(it.spacing);
+            arguments.stride(it.down).stride(it.across)
+        })
+    }
+}
+
+/// The launches for one batch.
+pub(super) struct Steps<'a, 'b> {
+    pub lowering: &'a mut Lowering<'b>,
+    pub batch: &'a Batch,
+}
+
+impl Steps<'_, '_> {
+    pub fn cholesky(&mut self, side: usize) {
+        let a = self.room(side, side);
+        self.load(0, a, [side; 2]);
+        for Range { start, end } in panels(side) {
+            let (square, below, width) = (a.at(start, start), a.at(end, start), end - start);
+            let mut arguments = Arguments::default();
+            arguments.matrices(&[square]).size(width);
+            self.launch("cholesky_square", self.blocks(1, [WARP, 1]), arguments);
+            if end < side {
+                self.substitute(square, below.transposed(), [width, side - end], false);
+                self.subtract([below, below, a.at(end, end)], [side - end; 2], width, true);
+            }
+        }
+        self.check_pivots(a, side);
+        let out = Matrices::by_rows(self.batch.out, side * side, side);
+        self.copy(a.transposed(), out.transposed(), [side; 2], true);
+    }
+
+    pub fn lu(&mut self, rows: usize, columns: usize) {
+        let (a, rank) = (self.room(rows, columns), rows.min(columns));
+        let out = Matrices::by_rows(self.batch.out, rows * columns + rank + rows, columns);
+        let swaps = Matrices { down: 1, ..out.at(rows, 0) };
+        self.load(0, a, [rows, columns]);
+        self.eliminate(a, swaps, [rows, columns]);
+        self.copy(a, out, [rows, columns], false);
+        let (grid, mut arguments) = self.thread_for_each(&[rows]);
+        arguments.matrices(&[swaps]).size(rank);
+        self.launch("follow_rows", grid, arguments);
+    }
+
+    pub fn solve(&mut self, part: Part, side: usize, columns: usize) {
+        let a = self.room(side, side + columns);
+        let x = a.at(0, side);
+        self.load(0, a, [side; 2]);
+        self.load(1, x, [side, columns]);
+        if part == Part::Whole {
+            let swaps = self.room(side, 1);
+            self.eliminate(a, swaps, [side, side + columns]);
+        }
+        self.check_pivots(a, side);
+        // Read from its far corner, an upper triangle is a lower one.
+        let turned = a.upside_down(side).transposed().upside_down(side).transposed();
+        let (lower, unknowns) =
+            if part == Part::Lower { (a, x) } else { (turned, x.upside_down(side)) };
+        for panel in panels(side) {
+            self.take_out(lower, unknowns, panel, [side, columns], false);
+        }
+        let out = Matrices::by_rows(self.batch.out, side * columns, columns);
+        self.copy(x, out, [side, columns], false);
+    }
+
+    pub fn qr(&mut self, rows: usize, columns: usize) {
+        let rank = rows.min(columns);
+        let (a, weights, q) = (self.room(rows, columns), self.room(rank, 1), self.room(rows, rank));
+        self.load(0, a, [rows, columns]);
+        for Range { start, end } in panels(rank) {
+            let reflectors = [a.at(start, start), weights.at(start, 0)];
+            let mut arguments = Arguments::default();
+            arguments.matrices(&reflectors).size(rows - start);
+            self.launch("qr_panel", self.blocks(1, [WARP, end - start]), arguments);
+            if end < columns {
+                let (grid, mut arguments) = self.warp_for_each(columns - end);
+                arguments.matrices(&reflectors).size(rows - start);
+                arguments.matrices(&[a.at(start, end)]).size(end - start);
+                self.launch("reflect_columns<false>", grid, arguments);
+            }
+        }
+        let (grid, mut arguments) = self.warp_for_each(rank);
+        arguments.matrices(&[a, weights]).size(rows).matrices(&[q]);
+        self.launch("reflect_columns<true>", grid, arguments);
+        let out = Matrices::by_rows(self.batch.out, rank * (rows + columns), rank);
+        self.copy(q, out, [rows, rank], false);
+        self.copy(a, Matrices { down: columns as isize, ..out.at(rows, 0) }, [rank, columns], true);
+    }
+
+    /// Leaves both factors of LU in `a`.
+    fn eliminate(&mut self, a: Matrices, swaps: Matrices, [rows, columns]: [usize; 2]) {
+        let threads = rows.next_power_of_two().clamp(WARP, MAX_BLOCK);
+        for panel @ Range { start, end } in panels(rows.min(columns)) {
+            let mut arguments = Arguments::default();
+            arguments.matrices(&[a.at(start, start), swaps.at(start, 0)]);
+            arguments.size(rows - start).size(start).size(panel.len());
+            self.launch("lu_panel", self.blocks(1, [threads, 1]), arguments);
+            if columns > panel.len() {
+                let (grid, mut arguments) = self.thread_for_each(&[columns - panel.len()]);
+                arguments.matrices(&[a, swaps]).size(start).size(end);
+                self.launch("swap_rows", grid, arguments);
+            }
+            if end < columns {
+                self.take_out(a, a.at(0, end), panel, [rows, columns - end], true);
+            }
+        }
+    }
+
+    /// Solves for a panel's rows of `x`, and takes them out of the rows below.
+    fn take_out(
+        &mut self,
+        lower: Matrices,
+        x: Matrices,
+        Range { start, end }: Range<usize>,
+        [rows, columns]: [usize; 2],
+        unit: bool,
+    ) {
+        self.substitute(lower.at(start, start), x.at(start, 0), [end - start, columns], unit);
+        if end < rows {
+            let operands = [lower.at(end, start), x.at(start, 0).transposed(), x.at(end, 0)];
+            self.subtract(operands, [rows - end, columns], end - start, false);
+        }
+    }
+
+    fn substitute(&mut self, a: Matrices, x: Matrices, [width, columns]: [usize; 2], unit: bool) {
+        let (mut arguments, blocks) = (Arguments::default(), columns.div_ceil(WARP));
+        arguments.divisor(blocks).matrices(&[a, x]).size(columns).size(width).flag(unit);
+        self.launch("substitute", self.blocks(blocks, [WARP, 1]), arguments);
+    }
+
+    fn subtract(&mut self, operands: [Matrices; 3], shape: [usize; 2], width: usize, lower: bool) {
+        let (mut arguments, [down, across]) =
+            (Arguments::default(), shape.map(|length| length.div_ceil(TILE)));
+        arguments.divisor(down).divisor(across).matrices(&operands);
+        arguments.size(shape[0]).size(shape[1]).size(width).flag(lower);
+        self.launch("subtract_product", self.blocks(down * across, [TILE_THREADS; 2]), arguments);
+    }
+
+    fn check_pivots(&mut self, a: Matrices, side: usize) {
+        let mut arguments = Arguments::default();
+        arguments.size(self.batch.count * side).word(FAULTS_WORD).size(self.batch.fault as usize);
+        arguments.divisor(side).matrices(&[a]);
+        self.launch("check_pivots", Grid { blocks: [1, 1], threads: [MAX_BLOCK, 1] }, arguments);
+    }
+
+    fn room(&mut self, rows: usize, columns: usize) -> Matrices {
+        let address = self.lowering.temporary(self.batch.count * rows * columns * size_of::<f64>());
+        Matrices::by_rows(address, rows * columns, rows).transposed()
+    }
+
+    fn load(&mut self, input: usize, to: Matrices, shape @ [rows, columns]: [usize; 2]) {
+        let from = Matrices::by_rows(self.batch.inputs[input], rows * columns, columns);
+        self.copy(from, to, shape, false);
+    }
+
+    fn copy(&mut self, from: Matrices, to: Matrices, shape: [usize; 2], upper: bool) {
+        let (grid, mut arguments) = self.thread_for_each(&shape);
+        arguments.matrices(&[from, to]).flag(upper);
+        self.launch("copy_matrix", grid, arguments);
+    }
+
+    /// A grid with `each` blocks for a matrix.
+    fn blocks(&self, each: usize, threads: [usize; 2]) -> Grid {
+        Grid { blocks: [self.batch.count * each, 1], threads }
+    }
+
+    /// A grid over the batch and `dims`, and the arguments that tell a thread its place.
+    fn thread_for_each(&self, dims: &[usize]) -> (Grid, Arguments) {
+        let count = self.batch.count * dims.iter().product::<usize>();
+        let mut arguments = Arguments::default();
+        dims.iter().fold(arguments.size(count), |arguments, &length| arguments.divisor(length));
+        (Grid::line(count), arguments)
+    }
+
+    fn warp_for_each(&self, columns: usize) -> (Grid, Arguments) {
+        (Grid::teams(self.batch.count * columns, WARP), self.thread_for_each(&[columns]).1)
+    }
+
+    fn launch(&mut self, name: &str, grid: Grid, arguments: Arguments) {
+        self.lowering.template(File::Factors, name.into(), grid, arguments);
+    }
+}

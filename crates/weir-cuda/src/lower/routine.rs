@@ -1,0 +1,64 @@
+//! Routines: transforms go to cuFFT, and factorizations to kernels of weir's own.
+
+use super::factors::Steps;
+use super::fused::Builder;
+use super::{Action, Command, Lowering};
+use crate::arguments::Arguments;
+use weir_ir::kernel::{Access, Level, Word};
+use weir_ir::routine::{Batch, Direction, Routine};
+use weir_ir::{DType, Result, Shape, Strides};
+
+/// Transforms of `count` contiguous signals.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Transform {
+    pub direction: Direction,
+    pub length: usize,
+    pub count: usize,
+}
+
+impl Lowering<'_> {
+    pub(super) fn routine(&mut self, batch: &Batch) -> Result<()> {
+        let mut steps = Steps { lowering: self, batch };
+        match batch.routine {
+            Routine::Fourier { direction, length } => {
+                let transform = Transform { direction, length, count: batch.count };
+                self.transform(transform, batch.inputs[0], batch.out)?;
+            }
+            Routine::Cholesky { side } => steps.cholesky(side),
+            Routine::Lu { rows, columns } => steps.lu(rows, columns),
+            Routine::Qr { rows, columns } => steps.qr(rows, columns),
+            Routine::Solve { part, side, columns, .. } => steps.solve(part, side, columns),
+        }
+        Ok(())
+    }
+
+    fn transform(&mut self, transform: Transform, mut source: Word, out: Word) -> Result<()> {
+        if transform.direction == Direction::FromHalf {
+            source = self.spectra_of_reals(transform, source);
+        }
+        let (call, mut arguments) = (self.target.transform(transform)?, Arguments::default());
+        arguments.word(source).word(out).word(self.temporary(call.workspace_bytes()));
+        self.commands.push(Command { action: Action::Library(call), arguments });
+        Ok(())
+    }
+
+    /// A copy for the library to overwrite, without the imaginary parts that no real signal gives.
+    fn spectra_of_reals(&mut self, Transform { length, count, .. }: Transform, from: Word) -> Word {
+        let (half, dtype) = (length / 2 + 1, DType::C64);
+        let address = self.temporary(count * half * dtype.size());
+        self.copy(
+            &[count * half],
+            Access { address: from, dtype, strides: [1][..].into() },
+            address,
+        );
+        let ends = Shape::from_slice(&[count, 2 - length % 2]);
+        let strides = Strides::from_slice(&[half as isize, half as isize - 1]);
+        let mut builder = Builder::new(ends, 0..0);
+        let end = builder.load(Access { address, dtype, strides: strides.clone() }, Level::Element);
+        let real = builder.cast(end, DType::F32);
+        let end = builder.cast(real, dtype);
+        builder.store(end, address, strides, Level::Element);
+        self.fused(builder.0);
+        address
+    }
+}
