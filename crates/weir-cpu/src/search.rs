@@ -5,7 +5,7 @@ use crate::number::with_size;
 use crate::pool;
 use crate::sort::key;
 use std::hint::select_unpredictable;
-use std::{array, slice};
+use std::slice;
 use weir_ir::kernel::Search;
 
 const SIDE_BY_SIDE: usize = 8;
@@ -54,10 +54,11 @@ impl Searching {
     fn find(&self, sorted: impl Fn(usize) -> u64, values: impl Fn(usize) -> u64, out: &mut [u32]) {
         let Search { length, right, .. } = self.0;
         for (start, out) in (0..).step_by(SIDE_BY_SIDE).zip(out.chunks_mut(SIDE_BY_SIDE)) {
-            let bounds: [u128; SIDE_BY_SIDE] = array::from_fn(|lane| {
-                u128::from(values(start + lane.min(out.len() - 1))) + u128::from(right)
-            });
-            let is_passed = |lane: usize, place| u128::from(sorted(place)) < bounds[lane];
+            let mut bounds = [0; SIDE_BY_SIDE];
+            for (lane, bound) in bounds.iter_mut().enumerate().take(out.len()) {
+                *bound = values(start + lane).wrapping_add(right.into());
+            }
+            let is_passed = |lane: usize, place| sorted(place) < bounds[lane];
             let (mut bases, mut span) = ([0; SIDE_BY_SIDE], length);
             while span > 1 {
                 for (lane, base) in bases.iter_mut().enumerate() {
@@ -67,7 +68,9 @@ impl Searching {
                 span -= span / 2;
             }
             for (lane, place) in out.iter_mut().enumerate() {
-                *place = bases[lane] as u32 + u32::from(is_passed(lane, bases[lane]));
+                let found = bases[lane] + usize::from(is_passed(lane, bases[lane]));
+                // The bound after the largest key has wrapped around.
+                *place = if right && bounds[lane] == 0 { length } else { found } as u32;
             }
         }
     }
