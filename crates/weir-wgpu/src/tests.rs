@@ -116,7 +116,7 @@ fn attention(length: usize, has_backward: bool) -> Kernel {
     }))
 }
 
-fn others() -> [Kernel; 7] {
+fn others() -> [Kernel; 8] {
     let (dtype, source, out) = (DType::F32, 1, 2);
     let extent = Extent { outer: 2, reduced: 100, inner: 3 };
     [
