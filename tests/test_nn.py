@@ -50,6 +50,11 @@ AvgPool1d(3, 1, 1) : x(2, 6, 3)
 AvgPool2d(2) : x(2, 5, 6, 3)
 AvgPool2d(3, 2, 1) : x(2, 5, 6, 3).astype(mx.bfloat16)
 AvgPool3d((2, 1, 3), 2) : x(1, 4, 3, 5, 2)
+MaxPool2d(2) : mx.round(x(2, 23, 24, 9))
+MaxPool2d((3, 2), (2, 1), (1, 0)) : mx.round(x(2, 23, 24, 5))
+AvgPool2d(2) : x(2, 23, 24, 9)
+AvgPool2d(3, 2, 1) : x(2, 23, 24, 5).astype(mx.bfloat16)
+AvgPool1d(2, 3) : x(2, 900, 8)
 RoPE(4) : x(2, 3, 5, 6), 3
 RoPE(6, traditional=True, base=100, scale=0.5) : x(2, 5, 6)
 RoPE(6, freqs=1 + p(3)) : x(2, 5, 6)
@@ -288,11 +293,13 @@ def test_gradients_are_averaged_in_few_messages(monkeypatch):
     assert sizes == [1, 4]
 
 
-def test_overlapping_maxima_share_a_tangent_in_every_batch(device):
+@pytest.mark.parametrize("channels", [1, 2000])
+def test_overlapping_maxima_share_a_tangent_in_every_batch(device, channels):
     x = mx.array([[1.0, 1, 0, 2], [0, 3, 3, 3]]).reshape(2, 1, 4, 1)
     tangent = mx.array([2.0, 4, 6, 8]).reshape(1, 4, 1)
+    x, tangent = mx.tile(x, channels), mx.tile(tangent, channels)
     slopes = mx.vmap(lambda x: mx.jvp(nn.MaxPool1d(3, 1), [x], [tangent])[1][0])(x)
-    assert slopes.squeeze().tolist() == [[3, 8], [5, 6]]
+    assert slopes[..., -1].squeeze().tolist() == [[3, 8], [5, 6]]
 
 
 def test_quantize_takes_options_for_each_layer(device):

@@ -82,3 +82,28 @@ def test_long_axes(device, rng, name, shape):
     host = rng.integers(-999, 999, shape).astype(np.float32)
     for axis in (0, 1):
         assert_close(getattr(mx, name)(mx.array(host), axis), getattr(np, name)(host, axis), 0)
+
+
+@pytest.mark.parametrize("shape", [(3, 130), (130, 129), (2, 5, 2100)])
+def test_long_triangles(device, rng, shape):
+    host = rng.standard_normal(shape, np.float32)
+    for k in (-200, -2, 0, 1, 129, 1030):
+        for a, want in [(mx.array(host), host), (mx.array(host.T).T, host)]:
+            np.testing.assert_array_equal(np.array(mx.tril(a, k)), np.tril(want, k))
+            np.testing.assert_array_equal(np.array(mx.triu(a, k).T + 0), np.triu(want, k).T)
+            np.testing.assert_allclose(
+                np.array(mx.triu(a, k).sum(-1)), np.triu(want, k).sum(-1), 0, 1e-3
+            )
+        np.testing.assert_array_equal(np.array(mx.eye(*shape[-2:], k)), np.eye(*shape[-2:], k))
+
+
+def test_clipping_in_one_kernel_keeps_nans_and_the_signs_of_zeros(device):
+    a = mx.array([0.0, -0.0, np.nan, 2, -2, np.inf] * 9)
+    for low, high in [(0.0, 1.0), (-1.0, -0.0), (-0.0, 0.0), (np.nan, 1.0)]:
+        for step in (1, -1):
+            raised = mx.maximum(*(a, low)[::step])
+            mx.eval(raised)
+            want = np.array(mx.minimum(*(raised, high)[::step]))
+            got = np.array(mx.minimum(*(mx.maximum(*(a, low)[::step]), high)[::step]))
+            np.testing.assert_array_equal(got, np.clip(np.array(a), low, high))
+            np.testing.assert_array_equal(np.signbit(got[got == 0]), np.signbit(want[got == 0]))

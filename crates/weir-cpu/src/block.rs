@@ -3,7 +3,7 @@
 use crate::number::with_size;
 use crate::simd::vectorized;
 #[cfg(target_arch = "x86_64")]
-use crate::simd::{Isa, x86};
+use crate::simd::{Isa, prefetch_far, x86};
 use std::array;
 use std::sync::atomic::{Ordering, compiler_fence};
 
@@ -152,6 +152,8 @@ unsafe fn copy_as<T: Copy>(to: Block, from: Block, rows: usize, columns: usize) 
 unsafe fn transpose<T: Copy>(to: Block, from: Block, rows: usize, columns: usize) {
     #[cfg(target_arch = "x86_64")]
     if size_of::<T>() <= 4 && Isa::current() >= Isa::Avx2 {
+        // The processor would follow one long column, but starts over on each of these.
+        let reads_ahead = rows * size_of::<T>() >= 256;
         // SAFETY: the processor has AVX2, and every square lies within the blocks.
         return unsafe {
             x86::with_avx2(
@@ -161,6 +163,11 @@ unsafe fn transpose<T: Copy>(to: Block, from: Block, rows: usize, columns: usize
                         for row in chunk_starts(rows) {
                             let [out, source] = [to, from].map(|it| it.element::<T>(row, column));
                             let (down, across) = (to.row_stride, from.column_stride);
+                            if reads_ahead && (row * size_of::<T>()).is_multiple_of(64) {
+                                for next in column + CHUNK..column + 2 * CHUNK {
+                                    prefetch_far(from.element::<T>(row, next).cast());
+                                }
+                            }
                             match size_of::<T>() {
                                 4 => x86::transpose_8x8(out.cast(), down, source.cast(), across),
                                 _ => x86::transpose_narrow_8x8(out, down, source, across),

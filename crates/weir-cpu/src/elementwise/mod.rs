@@ -98,12 +98,21 @@ unsafe fn write_at<T>(out: *mut u8, index: usize, value: T) {
     unsafe { out.cast::<T>().add(index).write_unaligned(value) }
 }
 
-/// Chooses between elements of `size` bytes.
-pub fn select(size: usize) -> Loop {
-    // With an `if`, the optimizer would choose an address for each element, and load them singly.
-    with_size!(size, |T| elements!(
-        |holds: u8, a: T, b: T| b ^ (a ^ b) & T::from(holds != 0).wrapping_neg()
-    ))
+/// Chooses between elements of `size` bytes. Either choice may be one element that stands for all.
+pub fn select(size: usize, scalars: [bool; 2]) -> Loop {
+    with_size!(size, |T| {
+        // With an `if`, the optimizer would choose an address for each element, and load them singly.
+        #[inline(always)]
+        fn choose(holds: u8, a: T, b: T) -> T {
+            b ^ (a ^ b) & T::from(holds != 0).wrapping_neg()
+        }
+        match scalars {
+            [false, false] => elements!(|holds: u8, a: T, b: T| choose(holds, a, b)),
+            [true, false] => elements!(|holds: u8, a[scalar]: T, b: T| choose(holds, a, b)),
+            [false, true] => elements!(|holds: u8, a: T, b[scalar]: T| choose(holds, a, b)),
+            [true, true] => elements!(|holds: u8, a[scalar]: T, b[scalar]: T| choose(holds, a, b)),
+        }
+    })
 }
 
 /// With `scalars`, the key and the count are the same for all elements.

@@ -21,6 +21,10 @@ const MULTIPLY: u8 = 1;
 const SUBTRACT: u8 = 2;
 const SUBTRACT_FROM: u8 = 3;
 const LARGER: u8 = 4;
+const SMALLER: u8 = 5;
+/// These two take the operand first, which decides a tie between the zeros.
+const RAISE: u8 = 6;
+const LOWER: u8 = 7;
 
 /// The loop for `second(first(a, b), c)`, if there is one.
 pub fn pair(first: Link, second: Link) -> Option<Loop> {
@@ -44,6 +48,11 @@ pub fn pair(first: Link, second: Link) -> Option<Loop> {
         (BinaryOp::Mul, _, true) => after::<MULTIPLY, true>(second),
         (BinaryOp::Sub, false, false) => after::<SUBTRACT, false>(second),
         (BinaryOp::Sub, true, true) => after::<SUBTRACT_FROM, true>(second),
+        (BinaryOp::Max, swapped, true) => match (second.op, second.swapped, second.scalar) {
+            (BinaryOp::Min, false, true) if !swapped => Some(run::<LARGER, true, SMALLER, true>),
+            (BinaryOp::Min, true, true) if swapped => Some(run::<RAISE, true, LOWER, true>),
+            _ => None,
+        },
         _ => None,
     }
 }
@@ -55,7 +64,10 @@ fn apply<const OP: u8>(value: f32, operand: f32) -> f32 {
         MULTIPLY => value * operand,
         SUBTRACT => value - operand,
         SUBTRACT_FROM => operand - value,
-        _ => value.larger(operand),
+        LARGER => value.larger(operand),
+        SMALLER => value.smaller(operand),
+        RAISE => operand.larger(value),
+        _ => operand.smaller(value),
     }
 }
 

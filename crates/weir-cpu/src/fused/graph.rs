@@ -1,13 +1,14 @@
 //! A kernel's values as a graph in which each node is one loop.
 
 use super::grid::{Grid, crosses};
+use super::ramps::Threshold;
 use crate::elementwise::{self, Link, Loop, Scalars};
 use crate::launch::undefined;
 use crate::layout::Layout;
 use crate::reduce::Reducer;
 use smallvec::{SmallVec, smallvec};
 use weir_ir::kernel::{Access, Fused, Level, Op, Value, ValueId, Word};
-use weir_ir::{BinaryOp, DType, Result, UnaryOp};
+use weir_ir::{BinaryOp, DType, Result, Strides, UnaryOp};
 
 pub type NodeId = usize;
 
@@ -34,9 +35,10 @@ pub struct Crossing {
 #[derive(Clone, Copy)]
 pub enum Source {
     Word(Word),
-    /// These two name a stream.
+    /// These three name a stream.
     Load(usize),
     Coordinate(usize),
+    Threshold(usize, Threshold),
     Map(Loop),
     /// Repeats a value of this lower level.
     Spread(Level),
@@ -158,12 +160,7 @@ impl Builder<'_> {
             Op::Bitcast(a) => return self.widened(self.stored(a), dtype),
             Op::Cast(a) if self.dtype(a) == dtype => return Ok(self.forms[a as usize]),
             Op::Cast(a) => self.cast(self.computed(a), self.dtype(a).accumulator(), wide)?,
-            Op::Coordinate(ref strides) => {
-                let access = Access { address: 0, dtype, strides: strides.clone() };
-                let node = self.leaf(Source::Coordinate, &access, level);
-                self.graph.streams.last_mut().into_iter().for_each(|stream| stream.flows = false);
-                node
-            }
+            Op::Coordinate(ref strides) => self.coordinate(strides, dtype, level),
             Op::Unary(op, a) => {
                 let input = self.dtype(a).accumulator();
                 let body = elementwise::unary(op, input).ok_or_else(|| undefined(op, input))?;
@@ -172,7 +169,8 @@ impl Builder<'_> {
                 self.costing(node, if cheap { 1 } else { 10 })
             }
             Op::Binary(op, a, b) => {
-                match self.pair(op, a, b, false).or_else(|| self.pair(op, b, a, true)) {
+                let paired = self.pair(op, a, b, false).or_else(|| self.pair(op, b, a, true));
+                match paired.or_else(|| self.threshold(op, a, b)) {
                     Some(node) => node,
                     None => self.binary(op, a, b, wide)?,
                 }
@@ -181,9 +179,7 @@ impl Builder<'_> {
                 let [stored, computed] =
                     [(Self::stored as fn(&Self, _) -> _, dtype), (Self::computed, wide)]
                         .map(|(form, dtype)| ([holds, a, b].map(|value| form(self, value)), dtype));
-                let mut select = |(operands, dtype): ([NodeId; 3], DType)| {
-                    self.map(elementwise::select(dtype.size()), &operands, dtype)
-                };
+                let mut select = |(operands, dtype)| self.select(operands, dtype);
                 let stored = select(stored);
                 let computed = if wide == dtype { stored } else { select(computed) };
                 return Ok(Forms { stored, computed });
@@ -243,6 +239,32 @@ impl Builder<'_> {
         });
         self.paired[self.forms.len()] = true;
         Some(self.push(Source::Map(body), &operands, DType::F32, Level::Element))
+    }
+
+    fn coordinate(&mut self, strides: &Strides, dtype: DType, level: Level) -> NodeId {
+        let access = Access { address: 0, dtype, strides: strides.clone() };
+        let node = self.leaf(Source::Coordinate, &access, level);
+        self.graph.streams.last_mut().into_iter().for_each(|stream| stream.flows = false);
+        node
+    }
+
+    fn threshold(&mut self, op: BinaryOp, a: ValueId, b: ValueId) -> Option<NodeId> {
+        let (threshold, strides, scalar) = Threshold::find(self.kernel, op, a, b)?;
+        let (node, scalar) =
+            (self.coordinate(strides, DType::I32, Level::Element), self.computed(scalar));
+        let source = Source::Threshold(self.graph.streams.len() - 1, threshold);
+        let own = &mut self.graph.nodes[node];
+        (own.source, own.operands, own.size) = (source, smallvec![scalar], 1);
+        Some(node)
+    }
+
+    fn select(&mut self, [holds, a, b]: [NodeId; 3], dtype: DType) -> NodeId {
+        let level =
+            [holds, a, b].map(|node| self.level(node)).into_iter().fold(Level::Uniform, Level::max);
+        let scalars = [a, b].map(|node| self.level(node) < level && self.is_scalar(node));
+        let operands = [(holds, false), (a, scalars[0]), (b, scalars[1])]
+            .map(|(node, scalar)| if scalar { node } else { self.spread(node, level) });
+        self.push(Source::Map(elementwise::select(dtype.size(), scalars)), &operands, dtype, level)
     }
 
     fn binary(&mut self, op: BinaryOp, a: ValueId, b: ValueId, result: DType) -> Result<NodeId> {

@@ -74,7 +74,7 @@ impl Grid {
             columns >= 8 && kernel.dims[axis] * columns > TILE
         };
         let crossing = crossing.filter(needs_panels);
-        let scale = if crossing.is_none() && is_light(kernel) { 4 } else { 1 };
+        let scale = if crossing.is_none() { tile_scale(kernel) } else { 1 };
         let grid = |sweep, [planes, rows, columns]: [usize; 3], moving| {
             // The height of a strip's tiles sets the order in which columns are summed. A row that
             // is cut makes tiles of one row however wide they are, so there the width is free.
@@ -202,18 +202,24 @@ impl Grid {
     }
 }
 
-/// Whether a kernel is large and needs so few registers that longer tiles pay: they take fewer
-/// steps, and run further in memory.
-fn is_light(kernel: &Fused) -> bool {
+/// How many times longer a kernel's tiles are than usual. If it is large and needs few registers,
+/// long ones pay: they take fewer steps, and run further in memory.
+fn tile_scale(kernel: &Fused) -> usize {
     let registers = |value: &Value| match value.op {
         Op::Reduce(..) => 1,
         _ if value.level < Level::Element => 0,
+        Op::Coordinate(_) => 0,
         Op::Load(_) => 1,
         // A 16-bit float is also widened and narrowed.
         _ if value.dtype.accumulator() != value.dtype => 3,
         _ => 1,
     };
-    kernel.extent().elements() >= 1 << 18 && kernel.values.iter().map(registers).sum::<usize>() <= 3
+    match kernel.values.iter().map(registers).sum::<usize>() {
+        _ if kernel.extent().elements() < 1 << 18 => 1,
+        0..=3 => 4,
+        4..=5 => 2,
+        _ => 1,
+    }
 }
 
 /// Whether a load has neighbours in memory along `axis`, while it leaps along the last.

@@ -2,12 +2,13 @@
 //!
 //! [`grid`] cuts the index space into tiles, [`graph`] turns the kernel's values into loops,
 //! [`schedule`] orders those and gives them registers, and [`worker`] runs them. [`panels`]
-//! serves loads that cut across memory.
+//! serves loads that cut across memory, and [`ramps`] coordinates.
 
 mod ahead;
 mod graph;
 mod grid;
 mod panels;
+mod ramps;
 mod schedule;
 mod worker;
 
@@ -39,6 +40,7 @@ pub struct Interpreter {
 
 impl Interpreter {
     pub fn new(mut kernel: Fused) -> Result<Interpreter> {
+        ramps::fold(&mut kernel);
         let grid = Grid::new(&mut kernel);
         let mut graph = Graph::new(&kernel, &grid)?;
         let schedule = Schedule::new(&graph, &grid, kernel.extent().allows_stages());
@@ -76,7 +78,8 @@ impl Interpreter {
             private: schedule.scratch_bytes + panel_bytes + if splits { 0 } else { partials },
             shared: if splits { partials } else { 0 },
         };
-        let reads_ahead = kernel.extent().elements() >= 1 << 17 && schedule.steps.len() > 4;
+        let has_steps = schedule.steps.len() > 4 && graph.cost() > 8;
+        let reads_ahead = kernel.extent().elements() >= 1 << 17 && has_steps;
         let streams = graph.streams;
         Ok(Interpreter {
             grid,

@@ -2,6 +2,7 @@
 
 use super::graph::{Graph, Node, NodeId, Source};
 use super::grid::{Grid, Sweep};
+use super::ramps::Threshold;
 use crate::elementwise::Loop;
 use crate::launch::aligned;
 use crate::reduce::Reducer;
@@ -14,9 +15,10 @@ pub type Routine = Range<usize>;
 #[derive(Clone, Copy)]
 pub enum Action {
     Word(Word),
-    /// These three name a stream.
+    /// These four name a stream.
     Load(u32),
     Coordinate(u32),
+    Threshold(u32, Threshold),
     Store(u32),
     Map(Loop),
     /// A `Map` that writes straight to a stream, where the tile is contiguous in it.
@@ -274,6 +276,7 @@ impl<'a> Scheduler<'a> {
                     Source::Word(word) => Action::Word(word),
                     Source::Load(stream) => Action::Load(stream as u32),
                     Source::Coordinate(stream) => Action::Coordinate(stream as u32),
+                    Source::Threshold(stream, it) => Action::Threshold(stream as u32, it),
                     Source::Map(body) => Action::Map(body),
                     Source::Spread(from) => Action::Spread(from),
                     Source::Reduce(reducer) => {

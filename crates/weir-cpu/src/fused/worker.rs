@@ -4,13 +4,12 @@ use super::Interpreter;
 use super::ahead::ReadAhead;
 use super::grid::{Place, RUN, TILE};
 use super::panels::Corner;
+use super::ramps::coordinates;
 use super::schedule::{Action, Routine, Step};
 use crate::block::{self, Block};
 use crate::launch::Launch;
-use crate::layout::{Layout, Tile};
-use crate::number::with_size;
+use crate::layout::Tile;
 use crate::reduce::Reducer;
-use crate::simd::vectorized;
 use std::cell::Cell;
 use std::mem::MaybeUninit;
 use weir_ir::kernel::{Extent, Level};
@@ -197,6 +196,9 @@ impl<'a> Worker<'a> {
                     return operand(0);
                 }
                 Action::Coordinate(of) => coordinates(stream(of).0, size, register, tile),
+                Action::Threshold(of, threshold) => {
+                    threshold.fill(stream(of).0, operand(0).cast::<i32>().read(), register, tile)
+                }
                 Action::Spread(Level::Row) => spread(size, register, operand(0), place.shape),
                 Action::Spread(_) => {
                     let shape = Extent { outer: 1, reduced: tile.length, inner: 1 };
@@ -325,21 +327,4 @@ unsafe fn reduce_runs(reducer: Reducer, size: usize, out: *mut u8, from: *mut u8
     if whole * RUN < length {
         reduce(whole, 1, length % RUN);
     }
-}
-
-/// Writes the offset of each of a tile's elements.
-unsafe fn coordinates(layout: &Layout, size: usize, out: *mut u8, tile: Tile) {
-    layout.runs(tile, |positions, first, stride| {
-        with_size!(size, |T| vectorized(
-            #[inline(always)]
-            move || {
-                let mut next = first as T;
-                for position in positions {
-                    // SAFETY: the register holds the tile.
-                    unsafe { *out.cast::<T>().add(position) = next };
-                    next = next.wrapping_add(stride as T);
-                }
-            }
-        ))
-    });
 }

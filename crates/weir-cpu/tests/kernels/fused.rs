@@ -187,6 +187,38 @@ fn random_kernels_match_the_reference() {
 }
 
 #[test]
+fn coordinates_compare_with_a_scalar() {
+    use BinaryOp::{Add, Eq, Le, Lt, Ne, Sub};
+    for seed in 0..300 {
+        let random = &mut Random::new(seed);
+        let dims = [random.pick(&[2, 9]), random.pick(&[5, 128, 333, 1500])];
+        let mut builder = Builder::new(&dims, &[], &[]);
+        let [first, second] = [0; 2].map(|_| {
+            let strides = [random.pick(&[1, -7, 128]), random.pick(&[0, 0, 1, -1, 3, 1 << 20])];
+            let expected = offsets(&dims, &strides).into_iter().map(|offset| offset as f64);
+            let op = Op::Coordinate(strides[..].into());
+            builder.push(op, DType::I32, Level::Element, expected.collect())
+        });
+        let (op, sign) = random.pick(&[(Add, 1.0), (Sub, -1.0)]);
+        let wrapped = |x: &[f64]| f64::from((x[0] + sign * x[1]) as i64 as i32);
+        let ramp = builder.apply(Op::Binary(op, first, second), DType::I32, wrapped);
+        let level = random.pick(&[0, 1, -20, 300, i32::MIN, i32::MAX]);
+        let word = builder.memory.word(Scalar::Int(level.into()).to_bits(DType::I32), false);
+        let expected = vec![level.into(); element_count(&dims)];
+        let scalar = builder.push(Op::Scalar(word), DType::I32, Level::Uniform, expected);
+        let (a, b) = random.pick(&[(ramp, scalar), (scalar, ramp)]);
+        let comparisons =
+            [(Lt, f64::lt as fn(&_, &_) -> _), (Le, f64::le), (Eq, f64::eq), (Ne, f64::ne)];
+        for (op, holds) in comparisons {
+            let op = Op::Binary(op, a, b);
+            let mask = builder.apply(op, DType::Bool, |x| f64::from(holds(&x[0], &x[1])));
+            builder.store(mask, Level::Element, &random.strides(&dims));
+        }
+        builder.check();
+    }
+}
+
+#[test]
 fn a_sum_depends_on_its_extent_alone_and_is_accurate() {
     let random = &mut Random::new(1);
     for [outer, reduced, inner] in [

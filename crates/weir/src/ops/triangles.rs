@@ -9,7 +9,7 @@ use crate::{Array, DType, Result};
 use weir_ir::shape::{contiguous_strides, display};
 use weir_ir::{Shape, invalid};
 
-/// Compares each column's number with the number of the column where its row meets diagonal `k`.
+/// Compares the number of each element's diagonal with `k`.
 fn mask(
     rows: usize,
     columns: usize,
@@ -19,7 +19,7 @@ fn mask(
     let dtype = index_dtype(rows.max(columns));
     let (row, column) = (iota(&[rows, 1], dtype)?, iota(&[columns], dtype)?);
     let shift = k.clamp(-(rows as isize), columns as isize) as i64;
-    compare(&column, &if shift == 0 { row } else { (row + shift)? })
+    compare(&(column - row)?, &Array::scalar(shift, dtype))
 }
 
 /// Ones on diagonal `k`, and zeros elsewhere.
@@ -70,7 +70,8 @@ pub fn diagonal(a: &Array, k: isize, row_axis: isize, column_axis: isize) -> Res
         let (batch, turned) =
             (a.ndim() - 2, permute(a, others().chain([other, shifted]).collect())?);
         let places = insert_axes(&places, 0, batch)?;
-        return gather(&turned, batch, &[places.clone(), (places + skipped as i64)?]);
+        let shifted = if skipped == 0 { places.clone() } else { (&places + skipped as i64)? };
+        return gather(&turned, batch, &[places, shifted]);
     }
     let shape: Shape = others().map(|axis| lengths[axis]).chain([length]).collect();
     let step = steps[row] + steps[column];

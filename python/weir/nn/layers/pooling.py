@@ -3,13 +3,35 @@
 import itertools
 import math
 from collections.abc import Sequence
-from functools import partial, reduce
+from functools import lru_cache, partial, reduce
 from typing import ClassVar
 
 import weir.core as mx
 from weir.nn.layers.base import Module
 
 _Sizes = int | Sequence[int]
+#: Up to this many elements in all windows, the number of ops costs more than their work.
+_FEW = 1 << 13
+
+
+@lru_cache(maxsize=256)
+def _window_view(
+    shape: tuple[int, ...], sizes: tuple[int, ...], strides: tuple[int, ...]
+) -> tuple[list[int], list[int]] | None:
+    """The shape and strides of `(batch, *windows, *places in one, channels)`, if that is small."""
+    steps = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    counts = _counts(shape, sizes, strides)
+    lengths = [shape[0], *counts, *sizes, shape[-1]]
+    if min(lengths) < 1 or math.prod(lengths) > _FEW:
+        return None
+    leaps = [step * stride for step, stride in zip(steps[1:-1], strides, strict=True)]
+    return lengths, [steps[0], *leaps, *steps[1:]]
+
+
+def _counts(shape: Sequence[int], sizes: Sequence[int], strides: Sequence[int]) -> list[int]:
+    """The number of windows along each spatial axis."""
+    axes = zip(shape[1:-1], sizes, strides, strict=True)
+    return [(length - size) // stride + 1 for length, size, stride in axes]
 
 
 class _Pool(Module):
@@ -38,32 +60,35 @@ class _Pool(Module):
             f"padding={tuple(before for before, _ in self._padding)}"
         )
 
-    def _padded(self, x: mx.array, fill: float) -> tuple[mx.array, list[int]]:
-        """The padded input, and the number of windows along each spatial axis."""
-        name = type(self).__name__
+    def _padded(self, x: mx.array, fill: float) -> mx.array:
         if x.ndim != self._rank + 2:
+            name = type(self).__name__
             raise ValueError(f"[{name}] Expected {self._rank + 2} dimensions, not shape {x.shape}.")
-        if any(before for before, _ in self._padding):
-            x = mx.pad(x, [(0, 0), *self._padding, (0, 0)], constant_values=fill)
-        axes = zip(x.shape[1:-1], self._kernel_size, self._stride, strict=True)
-        counts = [(length - size) // stride + 1 for length, size, stride in axes]
+        padding = self["_padding"]  # As an attribute it would take longer than a small op.
+        if max(padding) == (0, 0):
+            return x
+        return mx.pad(x, [(0, 0), *padding, (0, 0)], constant_values=fill)
+
+    def _windows(self, x: mx.array) -> tuple[mx.array, tuple[int, ...]] | None:
+        """A view with axes for the places in a window, and those axes.
+
+        There is none for many windows that overlap or leave gaps: its gradient would be slow.
+        """
+        rank, sizes, strides = self._rank, tuple(self["_kernel_size"]), tuple(self["_stride"])
+        if view := _window_view(x.shape, sizes, strides):
+            return mx.as_strided(x, *view), tuple(range(rank + 1, 2 * rank + 1))
+        counts = _counts(x.shape, sizes, strides)
         if min(counts) < 0:
-            raise ValueError(f"[{name}] Windows of {self._kernel_size} do not fit in {x.shape}.")
-        return x, counts
-
-    def _tiles(self, counts: list[int]) -> bool:
-        """Whether the windows lie side by side, so that a reshape separates them."""
-        axes = zip(counts, self._kernel_size, self._stride, strict=True)
-        return all(count <= 1 or size == stride for count, size, stride in axes) or 0 in counts
-
-    def _tiled(self, x: mx.array, counts: list[int]) -> tuple[mx.array, tuple[int, ...]]:
-        """Split each spatial axis into windows and places in them; also give the latter axes."""
-        pairs = list(zip(counts, self._kernel_size, strict=True))
+            name = type(self).__name__
+            raise ValueError(f"[{name}] Windows of {list(sizes)} do not fit in {x.shape}.")
         if 0 in counts:
-            pairs = [(count, 1) for count in counts]
+            sizes = (1,) * rank
+        elif any(n > 1 and k != step for n, k, step in zip(counts, sizes, strides, strict=True)):
+            return None
+        pairs = list(zip(counts, sizes, strict=True))
         x = x[(slice(None), *(slice(count * size) for count, size in pairs))]
         shape = (x.shape[0], *itertools.chain(*pairs), x.shape[-1])
-        return x.reshape(shape), tuple(range(2, 2 * self._rank + 1, 2))
+        return x.reshape(shape), tuple(range(2, 2 * rank + 1, 2))
 
     def _shifts(self, x: mx.array, axis: int) -> list[mx.array]:
         """For each place in a window along one spatial axis, its value in every window."""
@@ -75,9 +100,9 @@ class _Pool(Module):
 class _MaxPool(_Pool):
     def __call__(self, x: mx.array) -> mx.array:
         is_integer = mx.issubdtype(x.dtype, mx.integer)
-        x, counts = self._padded(x, mx.iinfo(x.dtype).min if is_integer else -math.inf)
-        if self._tiles(counts):
-            return mx.max(*self._tiled(x, counts))
+        x = self._padded(x, mx.iinfo(x.dtype).min if is_integer else -math.inf)
+        if windows := self._windows(x):
+            return mx.max(*windows)
         # A chain of `maximum` would give a tie's gradient to one side. It must be shared evenly.
         pool = mx.custom_function(self._maxima)
         pool.jvp(self._mean_at_maxima)
@@ -108,9 +133,9 @@ def _sum_where(conditions: list[mx.array], terms: list[mx.array]) -> mx.array:
 
 class _AvgPool(_Pool):
     def __call__(self, x: mx.array) -> mx.array:
-        x, counts = self._padded(x, 0)
-        if self._tiles(counts):
-            return mx.mean(*self._tiled(x, counts))
+        x = self._padded(x, 0)
+        if windows := self._windows(x):
+            return mx.mean(*windows)
         dtype = x.dtype if mx.issubdtype(x.dtype, mx.inexact) else mx.float32
         x = x.astype(mx.float32 if dtype.size < 4 else dtype)
         for axis in range(self._rank):
