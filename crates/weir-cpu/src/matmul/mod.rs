@@ -9,6 +9,7 @@ mod blocked;
 mod direct;
 pub mod engine;
 mod gathered;
+pub mod host;
 pub mod micro;
 pub mod pack;
 pub mod thin;

@@ -1,7 +1,7 @@
 //! Gaussian elimination: LU, Cholesky and substitution.
 
 use super::product::{Columns, Packed, WIDTH};
-use super::{Matrix, PANEL, add_multiple};
+use super::{FEW, Matrix, PANEL, add_multiple};
 use crate::linalg::Triangle;
 use crate::{Error, Result};
 use std::array;
@@ -64,10 +64,13 @@ pub fn cholesky(a: &mut Matrix<f64>) -> Result<()> {
             }
         }
         let rest = panel.end..a.rows;
+        if rest.is_empty() {
+            break;
+        }
         let left = Packed::part(a, rest.clone(), panel);
         a.update(rest.start, PANEL / 2, |mut columns| {
             let mirrored = left.transposed_rows(columns.first - rest.start);
-            columns.subtract(rest.clone(), columns.first, &left, &mirrored);
+            columns.subtract(rest.clone(), columns.first - rest.start, &left, &mirrored);
         });
     }
     Ok(())
@@ -95,6 +98,9 @@ pub fn solve(
 
 /// With `unit`, the diagonal counts as ones.
 fn substitute(a: &Matrix<f64>, b: &mut Matrix<f64>, triangle: Triangle, unit: bool) {
+    if a.rows <= PANEL && (a.rows < FEW || b.columns < WIDTH / 4) {
+        return (0..b.columns).for_each(|j| substitute_column(a, b.column_mut(j), triangle, unit));
+    }
     let take = |panel: Range<usize>| {
         let step = Substitution::new(a, panel.clone(), triangle, unit);
         b.update(0, panel.len(), |mut columns| step.apply(&mut columns));
@@ -103,6 +109,24 @@ fn substitute(a: &Matrix<f64>, b: &mut Matrix<f64>, triangle: Triangle, unit: bo
         Triangle::Lower => panels(a.rows).for_each(take),
         Triangle::Upper => panels(a.rows).rev().for_each(take),
     }
+}
+
+fn substitute_column(a: &Matrix<f64>, x: &mut [f64], triangle: Triangle, unit: bool) {
+    for (k, later) in steps(a.rows, triangle) {
+        // Adding 0 turns -0 into 0.
+        let known = if unit { x[k] } else { x[k] / a[(k, k)] } + 0.0;
+        x[k] = known;
+        add_multiple(&mut x[later.clone()], &a.column(k)[later], -known);
+    }
+}
+
+/// The unknowns of a triangular system in the order that they are found, each with the later ones.
+#[inline(always)]
+fn steps(side: usize, triangle: Triangle) -> impl Iterator<Item = (usize, Range<usize>)> {
+    (0..side).map(move |step| match triangle {
+        Triangle::Lower => (step, step + 1..side),
+        Triangle::Upper => (side - 1 - step, 0..side - 1 - step),
+    })
 }
 
 /// Solves for one panel's unknowns, and takes them out of the rows that are still to come.
@@ -141,14 +165,9 @@ impl Substitution {
         vectorized(
             #[inline(always)]
             || {
-                for step in 0..side {
-                    let (k, later) = match self.triangle {
-                        Triangle::Lower => (step, step + 1..side),
-                        Triangle::Upper => (side - 1 - step, 0..side - 1 - step),
-                    };
+                for (k, later) in steps(side, self.triangle) {
                     let column = &self.square[k * side..][..side];
-                    // Adding 0 turns -0 into 0.
-                    let known = x[k].map(|x| x / column[k] + 0.0);
+                    let known: [f64; WIDTH] = array::from_fn(|j| x[k][j] / column[k] + 0.0);
                     x[k] = known;
                     for (row, factor) in x[later.clone()].iter_mut().zip(&column[later]) {
                         *row = array::from_fn(|j| row[j] - known[j] * factor);

@@ -10,12 +10,16 @@ pub(super) mod schur;
 pub(super) mod spectrum;
 
 use crate::{Error, Result};
+use bytemuck::Pod;
 use num_complex::{Complex64, ComplexFloat};
 use std::ops::{Div, Index, IndexMut, Mul, Range};
 use weir_cpu::vectorized;
 
 /// Columns that are finished together, and then taken out of the later ones in one product.
 const PANEL: usize = 32;
+
+/// Fewer elements than this are not worth the start of a vector loop.
+const FEW: usize = 8;
 
 /// Iterations take two or three steps for each value. One that takes this many has stalled.
 const MAX_STEPS_PER_VALUE: usize = 100;
@@ -27,11 +31,19 @@ pub(super) trait Number:
     + Div<f64, Output = Self>
     + Send
     + Sync
+    + Pod
 {
+    /// A number is the sum of its parts in memory, each times its unit.
+    const UNITS: &[Self];
 }
 
-impl Number for f64 {}
-impl Number for Complex64 {}
+impl Number for f64 {
+    const UNITS: &[f64] = &[1.0];
+}
+
+impl Number for Complex64 {
+    const UNITS: &[Complex64] = &[Complex64::ONE, Complex64::I];
+}
 
 /// Stored column by column.
 pub(super) struct Matrix<T> {
@@ -58,6 +70,9 @@ impl<T: Number> Matrix<T> {
         elements: &[S],
         convert: impl Fn(S) -> T,
     ) -> Result<Self> {
+        if rows.max(columns) < FEW {
+            return Matrix::new(rows, columns, |i, j| convert(elements[i * columns + j]));
+        }
         let mut matrix = Matrix::new(rows, columns, |_, _| T::zero())?;
         transpose(&mut matrix.elements, elements, [rows, columns], convert);
         Ok(matrix)
@@ -100,9 +115,12 @@ impl<T: Number> Matrix<T> {
 
     /// Swaps each row in turn, from `top` on, with another.
     fn swap_rows(&mut self, columns: Range<usize>, top: usize, others: &[usize]) {
-        for j in columns {
-            let column = self.column_mut(j);
-            (top..).zip(others).for_each(|(row, &other)| column.swap(row, other));
+        let all = &mut self.elements[columns.start * self.rows..columns.end * self.rows];
+        // Several columns go abreast, so that no swap waits for the one before.
+        for some in all.chunks_mut(4 * self.rows.max(1)) {
+            for (row, &other) in (top..).zip(others).filter(|&(row, &other)| row != other) {
+                some.chunks_mut(self.rows).for_each(|column| column.swap(row, other));
+            }
         }
     }
 }
@@ -135,15 +153,30 @@ fn transpose<S: Copy, T>(to: &mut [T], from: &[S], shape: [usize; 2], convert: i
 }
 
 /// `target += source * factor`.
+#[inline]
 fn add_multiple<T: Number>(target: &mut [T], source: &[T], factor: T) {
+    if target.len() < FEW {
+        return (0..target.len().min(FEW)).for_each(|i| target[i] = target[i] + source[i] * factor);
+    }
     vectorized(
         #[inline(always)]
         move || target.iter_mut().zip(source).for_each(|(y, &x)| *y = *y + x * factor),
     );
 }
 
-/// The sum of `conj(a) * b`, in lanes that the compiler turns into vectors.
+/// The sum of `conj(a) * b`.
+#[inline]
 fn dot<T: Number>(a: &[T], b: &[T]) -> T {
+    if a.len() < FEW { short_dot(a, b) } else { long_dot(a, b) }
+}
+
+#[inline]
+fn short_dot<T: Number>(a: &[T], b: &[T]) -> T {
+    a.iter().zip(b).fold(T::zero(), |sum, (a, &b)| sum + a.conj() * b)
+}
+
+/// [`dot`], in lanes that the compiler turns into vectors.
+fn long_dot<T: Number>(a: &[T], b: &[T]) -> T {
     #[inline(always)]
     fn add_products<T: Number>(lanes: &mut [T; 4], a: &[T; 4], b: &[T; 4]) {
         *lanes = std::array::from_fn(|lane| lanes[lane] + a[lane].conj() * b[lane]);
@@ -164,8 +197,8 @@ fn dot<T: Number>(a: &[T], b: &[T]) -> T {
         },
     );
     let total = |[a, b, c, d]: [T; 4]| (a + c) + (b + d);
-    let rest = a_rest.iter().zip(b_rest).fold(T::zero(), |sum, (a, &b)| sum + a.conj() * b);
-    total(std::array::from_fn(|lane| total(sums.map(|lanes| lanes[lane])))) + rest
+    total(std::array::from_fn(|lane| total(sums.map(|lanes| lanes[lane]))))
+        + short_dot(a_rest, b_rest)
 }
 
 /// Scales by a power of two, so that squares stay in range. Gives the factor that undoes it.

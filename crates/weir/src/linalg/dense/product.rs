@@ -1,39 +1,52 @@
 //! The product of a panel with a few columns at a time, which is most of a factorization's work.
 
 use super::{Matrix, Number};
+use bytemuck::{cast_slice, cast_slice_mut};
 use std::array;
 use std::ops::Range;
-use weir_cpu::{share_chunks, vectorized};
+use weir_cpu::{SPARE, add_product, share_chunks};
 
-/// The rows and the columns whose sums stay in registers.
-const HEIGHT: usize = 8;
-pub const WIDTH: usize = 4;
+/// The columns that are updated together.
+pub const WIDTH: usize = 12;
 
-/// A left factor, as strips of rows that are each contiguous.
+/// A left factor, negated. It is held once for each of [`Number::UNITS`], times that unit, so that
+/// a complex product is the sum of two real ones.
 pub struct Packed<T> {
     depth: usize,
-    strips: Vec<[T; HEIGHT]>,
+    pitch: usize,
+    columns: Vec<T>,
 }
 
 impl<T: Number> Packed<T> {
-    pub fn new(rows: usize, depth: usize, element: impl Fn(usize, usize) -> T) -> Self {
-        let mut strips = Vec::with_capacity(rows.div_ceil(HEIGHT) * depth);
-        for top in (0..rows).step_by(HEIGHT) {
-            let padded = |i: usize, k| if top + i < rows { element(top + i, k) } else { T::zero() };
-            strips.extend((0..depth).map(|k| array::from_fn(|i| padded(i, k))));
+    /// From the elements of each column.
+    pub fn new<C: Iterator<Item = T>>(
+        rows: usize,
+        depth: usize,
+        column: impl Fn(usize) -> C,
+    ) -> Self {
+        // An odd number of cache lines spreads the columns over the cache's sets.
+        let pitch = ((rows + SPARE).div_ceil(8) | 1) * 8;
+        let mut columns = Vec::with_capacity(T::UNITS.len() * depth * pitch);
+        for &unit in T::UNITS {
+            for k in 0..depth {
+                let end = columns.len() + pitch;
+                columns.extend(column(k).map(|x| -(x * unit)));
+                columns.resize(end, T::zero());
+            }
         }
-        Packed { depth, strips }
+        Packed { depth, pitch, columns }
     }
 
     /// Some rows of some columns.
     pub fn part(a: &Matrix<T>, rows: Range<usize>, columns: Range<usize>) -> Self {
-        Packed::new(rows.len(), columns.len(), |i, k| a[(rows.start + i, columns.start + k)])
+        let column = |k| a.column(columns.start + k)[rows.clone()].iter().copied();
+        Packed::new(rows.len(), columns.len(), column)
     }
 
-    /// The rows from `top` on, which is a multiple of [`WIDTH`], as the columns of a right factor.
+    /// The rows from `top` on, as the columns of a right factor.
     pub fn transposed_rows(&self, top: usize) -> Vec<[T; WIDTH]> {
-        let strip = &self.strips[top / HEIGHT * self.depth..][..self.depth];
-        strip.iter().map(|column| array::from_fn(|j| column[top % HEIGHT + j])).collect()
+        let row = |column: &[T]| array::from_fn(|j| column.get(top + j).map_or(T::zero(), |&x| -x));
+        self.columns.chunks_exact(self.pitch).take(self.depth).map(row).collect()
     }
 }
 
@@ -47,8 +60,11 @@ pub struct Columns<'a, T> {
 impl<T: Number> Columns<'_, T> {
     /// Some rows, filled up with zeros.
     pub fn read(&self, rows: Range<usize>) -> Vec<[T; WIDTH]> {
-        let element = |i, j| self.elements.get(j * self.rows + i).copied().unwrap_or(T::zero());
-        rows.map(|i| array::from_fn(|j| element(i, j))).collect()
+        let mut read = vec![[T::zero(); WIDTH]; rows.len()];
+        for (j, column) in self.elements.chunks_exact(self.rows).enumerate() {
+            read.iter_mut().zip(&column[rows.clone()]).for_each(|(row, &x)| row[j] = x);
+        }
+        read
     }
 
     pub fn write(&mut self, top: usize, rows: &[[T; WIDTH]]) {
@@ -57,44 +73,26 @@ impl<T: Number> Columns<'_, T> {
         }
     }
 
-    /// Takes `left @ right` from these `rows`. Those before row `needed` may be left out.
+    /// Takes `left @ right` from these `rows`, leaving out the first `skipped` of them.
     pub fn subtract(
         &mut self,
         rows: Range<usize>,
-        needed: usize,
+        skipped: usize,
         left: &Packed<T>,
         right: &[[T; WIDTH]],
     ) {
-        let strips = left.strips.chunks_exact(left.depth).zip(rows.clone().step_by(HEIGHT));
-        vectorized(
-            #[inline(always)]
-            || {
-                for (strip, top) in strips.skip(needed.saturating_sub(rows.start) / HEIGHT) {
-                    let sums = multiply(strip, right);
-                    for (column, sums) in self.elements.chunks_mut(self.rows).zip(&sums) {
-                        let column = &mut column[top..rows.end];
-                        match column.first_chunk_mut::<HEIGHT>() {
-                            Some(whole) => *whole = array::from_fn(|i| whole[i] - sums[i]),
-                            None => column.iter_mut().zip(sums).for_each(|(x, &y)| *x = *x - y),
-                        }
-                    }
-                }
-            },
-        );
-    }
-}
-
-#[inline(always)]
-fn multiply<T: Number>(strip: &[[T; HEIGHT]], right: &[[T; WIDTH]]) -> [[T; HEIGHT]; WIDTH] {
-    let mut sums = [[T::zero(); HEIGHT]; WIDTH];
-    for (left, right) in strip.iter().zip(right) {
-        for j in 0..WIDTH {
-            for i in 0..HEIGHT {
-                sums[j][i] = sums[j][i] + left[i] * right[j];
-            }
+        let (parts, right) = (T::UNITS.len(), cast_slice(right.as_flattened()));
+        let sizes = [self.elements.len() / self.rows, left.depth, parts * (rows.len() - skipped)];
+        let out = cast_slice_mut(&mut self.elements[rows.start + skipped..]);
+        for (part, columns) in left.columns.chunks_exact(left.depth * left.pitch).enumerate() {
+            add_product(
+                (out, parts * self.rows),
+                (&right[part..], [parts, parts * WIDTH]),
+                (cast_slice(&columns[skipped..]), parts * left.pitch),
+                sizes,
+            );
         }
     }
-    sums
 }
 
 impl<T: Number> Matrix<T> {
@@ -106,7 +104,7 @@ impl<T: Number> Matrix<T> {
         update: impl Fn(Columns<T>) + Sync,
     ) {
         let (rows, elements) = (self.rows, &mut self.elements[first * self.rows..]);
-        let cycles = elements.len() * depth / 8;
+        let cycles = elements.len() * depth / 16;
         share_chunks(elements, WIDTH * rows, cycles, |index, elements| {
             update(Columns { first: first + index * WIDTH, rows, elements });
         });

@@ -90,20 +90,24 @@ impl<T: Number> Reflector<T> {
 
 /// Multiplies the columns from `first` on by some reflectors in turn, each with the weight given.
 /// Together these are `I - u @ v^H`, so that it takes two products.
-fn reflect_together<T: Number>(a: &mut Matrix<T>, first: usize, all: &[(&Reflector<T>, T)]) {
-    let top = all.iter().map(|(each, _)| each.start).min();
+fn reflect_together<'a, T: Number>(
+    a: &mut Matrix<T>,
+    first: usize,
+    all: impl Iterator<Item = (&'a Reflector<T>, T)> + Clone,
+) {
+    let top = all.clone().map(|(each, _)| each.start).min();
     let Some(rows) = top.map(|top| top..a.rows).filter(|_| first < a.columns) else { return };
     let (mut u, mut v) = (Vec::<Vec<T>>::new(), Vec::new());
-    for &(each, weight) in all {
+    for (each, weight) in all {
         let zeros = each.start - rows.start;
         u.iter_mut().for_each(|earlier| each.reflect(&mut earlier[zeros..], weight));
         let whole = [&vec![T::zero(); zeros], &each.v[..]].concat();
         u.push(whole.iter().map(|&x| x * weight).collect());
         v.push(whole);
     }
-    let count = all.len();
-    let u = Packed::new(rows.len(), count, |i, k| u[k][i]);
-    let negated_adjoint = Packed::new(count, rows.len(), |k, i| -v[k][i].conj());
+    let count = u.len();
+    let u = Packed::new(rows.len(), count, |k| u[k].iter().copied());
+    let negated_adjoint = Packed::new(count, rows.len(), |i| v.iter().map(move |v| -v[i].conj()));
     a.update(first, 2 * count, |mut columns| {
         let elements = &mut [T::zero(); PANEL * WIDTH][..count * WIDTH];
         let mut shares = Columns { first: 0, rows: count, elements };
@@ -117,8 +121,8 @@ pub fn product<T: Number>(all: &[Reflector<T>], rows: usize, columns: usize) -> 
     let mut q = Matrix::new(rows, columns, |i, j| if i == j { T::one() } else { T::zero() })?;
     for panel in all.chunks(PANEL).rev().filter(|_| rows > 0) {
         let end = columns.min(panel[0].start + PANEL);
-        let weighted: Vec<_> = panel.iter().rev().map(|each| (each, each.weight)).collect();
-        reflect_together(&mut q, end, &weighted);
+        let weighted = panel.iter().rev().map(|each| (each, each.weight));
+        reflect_together(&mut q, end, weighted.clone());
         for (each, weight) in weighted {
             each.reflect_columns(&mut q, each.start..end, weight);
         }
@@ -136,7 +140,7 @@ pub fn qr<T: Number>(mut a: Matrix<T>) -> Result<[Matrix<T>; 2]> {
             reflectors[k].undo(&mut a, k + 1..end);
         }
         let adjoints = reflectors[start..].iter().map(|each| (each, each.weight.conj()));
-        reflect_together(&mut a, end, &adjoints.collect::<Vec<_>>());
+        reflect_together(&mut a, end, adjoints);
     }
     Ok([product(&reflectors, a.rows, rank)?, Matrix::new(rank, a.columns, |i, j| a[(i, j)])?])
 }
