@@ -105,6 +105,9 @@ LAYERS = {
     "signal": ((1, 3000, 1), (1, 801, 1), {"padding": 800, "flip": True}),
     "volume": ((2, 6, 7, 8, 8), (16, 3, 2, 3, 8), {"padding": 1, "stride": [2, 1, 2]}),
     "upsampling": ((2, 7, 6, 16), (8, 4, 4, 16), {"padding": 2, "input_dilation": 2, "flip": True}),
+    "grey": ((3, 25, 24, 1), (32, 3, 3, 1), {"padding": 1}),
+    "pairs": ((2, 26, 25, 38), (38, 3, 3, 2), {"padding": 1, "groups": 19}),
+    "many triples": ((1, 30, 333), (222, 150, 3), {"padding": 70, "groups": 111}),
     "odd tiles": ((3, 9, 11, 70), (75, 3, 3, 70), {"padding": ([0, 3], [2, -1])}),
     "grouped tiles": ((2, 24, 23, 18), (26, 3, 3, 9), {"padding": 1, "groups": 2, "flip": True}),
     "tiny tiles": ((40, 2, 2, 136), (8, 3, 3, 136), {"padding": 1}),
@@ -284,7 +287,17 @@ def test_convolve(device, rng, mode, lengths):
 
 @pytest.mark.parametrize(
     "layer",
-    ["plain", "deep", "many places", "depthwise", "few features", "odd tiles", "grouped tiles"],
+    [
+        "plain",
+        "deep",
+        "many places",
+        "depthwise",
+        "few features",
+        "odd tiles",
+        "grouped tiles",
+        "grey",
+        "pairs",
+    ],
 )
 def test_bits_ignore_threads_alignment_and_layout(device, rng, layer):
     x_shape, w_shape, options = LAYERS[layer]
@@ -315,6 +328,12 @@ def test_a_long_weight_gradient_stays_accurate(device, groups):
     np.testing.assert_allclose(np.array(gradient), 0.4 * ((1 << 17) - 1), 1e-4)
 
 
+def test_taps_may_overhang_by_less_than_a_stride(device, rng):
+    # MLX accepts this too, but its values change from run to run.
+    x, w = normal(rng, 1, 5, 2), normal(rng, 3, 6, 2)
+    assert_close(mx.conv1d(x, w, stride=2), reference(doubles(x), doubles(w)[:, :5]))
+
+
 def test_float32_keeps_all_its_bits(device):
     x, w = mx.full((4, 16, 16, 64), 1 + 2.0**-15), mx.ones((64, 2, 2, 64))
     assert (mx.conv2d(x, w) == 256 + 2.0**-7).all().item()
@@ -324,7 +343,6 @@ def test_float32_keeps_all_its_bits(device):
     "expression",
     rows("""
     mx.conv1d(x(2, 9, 4), x(6, 3, 2), 2, 1, 2, 2)
-    mx.conv1d(x(1, 5, 2), x(3, 6, 2), stride=2)
     mx.conv1d(x(1, 5, 2), x(3, 2, 2), padding=-1)
     mx.conv1d(x(1, 5, 5, 2), x(3, 2, 2, 2))
     mx.conv1d(x(1, 5, 2).astype(mx.float16), ids(4, 3, 2, 2))

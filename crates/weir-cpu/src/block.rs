@@ -29,6 +29,11 @@ impl Block {
         Block::new(self.start, self.column_stride, self.row_stride)
     }
 
+    /// The first of every `step` columns.
+    pub fn every(self, step: usize) -> Block {
+        Block { column_stride: self.column_stride * step as isize, ..self }
+    }
+
     /// The part that starts at a row and a column, for elements of `size` bytes.
     #[inline(always)]
     pub fn at(self, row: usize, column: usize, size: usize) -> Block {

@@ -79,7 +79,7 @@ impl Interpreter {
             shared: if splits { partials } else { 0 },
         };
         let has_steps = schedule.steps.len() > 4 && graph.cost() > 8;
-        let reads_ahead = kernel.extent().elements() >= 1 << 17 && has_steps;
+        let reads_ahead = kernel.extent().elements() >= 1 << 17 && (has_steps || panels.is_some());
         let streams = graph.streams;
         Ok(Interpreter {
             grid,

@@ -15,7 +15,9 @@ use crate::block::Block;
 use crate::launch::aligned;
 use std::ops::Range;
 
-const MAX_DEPTH: usize = 256;
+/// A step this deep leaves room for wide blocks. One that is the only step may be deeper.
+const GOOD_DEPTH: usize = 320;
+const MAX_DEPTH: usize = 384;
 const PACKED_BYTES: usize = 256 << 10;
 const MAX_COLUMNS: usize = 1024;
 /// With this many results for each worker, they lose little by meeting after every step.
@@ -23,6 +25,7 @@ const ROUND_RESULTS: usize = 1 << 14;
 
 /// The rows of `a` that are packed together: whole strips, and whole cache lines if transposed.
 const BAND: usize = 48;
+const TALL: usize = 16 * BAND;
 
 pub struct Blocked {
     depth: usize,
@@ -30,7 +33,7 @@ pub struct Blocked {
     pub round: usize,
     pub rows: usize,
     pub columns: usize,
-    /// Whether `a` is too large to be found in the second cache.
+    /// Whether `a` is too large to be found in the second cache, and its bands are worth asking for.
     far: bool,
     /// Where the worker's buffers start. The packed block of `b` comes first.
     band_at: usize,
@@ -43,8 +46,9 @@ impl Blocked {
     /// `in_rounds` tells whether the caller can make more than one round.
     pub fn new(engine: &Engine, sizes: Sizes, workers: usize, in_rounds: bool) -> Blocked {
         let Sizes { batches, m, n, k } = sizes;
+        let steps = if k <= MAX_DEPTH { 1 } else { k.div_ceil(GOOD_DEPTH) };
         // Eight quantized codes fill whole bytes.
-        let depth = k.div_ceil(k.div_ceil(MAX_DEPTH)).next_multiple_of(8).min(k);
+        let depth = k.div_ceil(steps).next_multiple_of(8).min(k);
         let widest = (PACKED_BYTES / (depth * engine.size)).min(MAX_COLUMNS);
         let mut across = n.div_ceil(widest / engine.panel_width * engine.panel_width);
         if batches == 1 && m < n && across > workers {
@@ -53,12 +57,15 @@ impl Blocked {
         }
         // In a round of one step a worker keeps its packed block, so short tasks cost nothing.
         // Otherwise each task packs anew, and must be tall to be worth it.
-        let is_large = (m * n).saturating_mul(batches) >= workers * ROUND_RESULTS;
-        let round = if in_rounds && is_large && engine.narrow.is_none() { depth } else { k };
+        let is_large = m >= BAND && batches * m * n >= workers * ROUND_RESULTS;
+        // Many tall tasks even out by themselves, and keep their results in cache.
+        let is_uneven = batches * across * m.div_ceil(TALL) < 16 * workers;
+        let round =
+            if in_rounds && is_large && is_uneven && engine.narrow.is_none() { depth } else { k };
         let tallest = match depth == round {
             true if batches * across * m < 8 * BAND * workers => BAND / 2,
             true => BAND,
-            false => 16 * BAND,
+            false => TALL,
         };
         let mut down = m.div_ceil(tallest);
         let tasks = |down, across| batches * down * across;
@@ -81,7 +88,7 @@ impl Blocked {
             band_bytes.max(bytes(depth * engine.panel_width)).max(bytes(2 * ROWS * columns));
         let sums_at = staging_at + staging;
         let scratch_bytes = sums_at + engine.narrow.map_or(0, |_| bytes(rows * columns));
-        let far = batches * m * k * engine.size > 2 * PACKED_BYTES;
+        let far = batches * m * k * engine.size > 2 * PACKED_BYTES && m.min(BAND) * depth >= 2048;
         Blocked { depth, round, rows, columns, far, band_at, staging_at, sums_at, scratch_bytes }
     }
 

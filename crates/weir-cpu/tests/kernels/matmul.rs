@@ -25,13 +25,18 @@ fn matrices(
 #[test]
 fn random_products_match_the_reference() {
     let lengths = [1, 1, 2, 3, 5, 8, 13, 16, 27, 32, 50, 100, 200, 401, 800, 1100, 4200];
-    for seed in 0..1200 {
+    for seed in 0..1212 {
         let random = &mut Random::new(seed);
-        let [batch, m, n, k] =
+        let mut sizes =
             [&[1, 1, 3][..], &lengths, &lengths, &lengths].map(|from| random.pick(from));
-        if batch * m * n * k > 4_000_000 || batch * (m * n).max(k * m.max(n)) > 200_000 {
+        let [batch, m, n, k] = sizes;
+        if seed >= 1200 {
+            // These take rounds with few threads, and not with many.
+            sizes = random.pick(&[[1, 70, 530, 390], [2, 150, 131, 650]]);
+        } else if batch * m * n * k > 4_000_000 || batch * (m * n).max(k * m.max(n)) > 200_000 {
             continue;
         }
+        let [batch, m, n, k] = sizes;
         let dtype =
             random.pick(&[DType::F32, DType::F32, DType::F16, DType::BF16, DType::F64, DType::C64]);
         // Whole numbers check the values, and fractions that the threads change no bits.

@@ -1,8 +1,9 @@
 //! Householder reflections, and the forms that they bring a matrix to. Signs follow LAPACK's.
 
 use super::product::{Columns, Packed, WIDTH};
-use super::{Matrix, Number, PANEL, add_multiple, dot, normalize};
+use super::{FEW, Matrix, Number, PANEL, add_multiple, dot, normalize};
 use crate::Result;
+use std::array;
 use std::ops::Range;
 use weir_cpu::vectorized;
 
@@ -55,25 +56,28 @@ impl<T: Number> Reflector<T> {
     fn reflect_hermitian(&self, a: &mut Matrix<T>) {
         let Reflector { start, ref v, weight } = *self;
         let mut image = vec![T::zero(); v.len()];
-        for k in 0..v.len() {
-            let column = &a.column(start + k)[start + k..];
-            image[k] = image[k] + dot(column, &v[k..]);
-            add_multiple(&mut image[k + 1..], &column[1..], v[k]);
-        }
+        vectorized(
+            #[inline(always)]
+            || {
+                for k in 0..v.len() {
+                    let column = &a.column(start + k)[start + k..];
+                    let below = add_and_dot(&mut image[k + 1..], &column[1..], v[k], &v[k + 1..]);
+                    image[k] = image[k] + column[0].conj() * v[k] + below;
+                }
+            },
+        );
         image.iter_mut().for_each(|x| *x = *x * weight);
         let overlap = weight.conj() * dot(v, &image);
         add_multiple(&mut image, v, overlap * -0.5);
-        for k in 0..v.len() {
-            let column = &mut a.column_mut(start + k)[start + k..];
-            let (of_v, of_image) = (image[k].conj(), v[k].conj());
-            let triples = column.iter_mut().zip(&v[k..]).zip(&image[k..]);
-            vectorized(
-                #[inline(always)]
-                move || {
-                    triples.for_each(|((x, &v), &image)| *x = *x - (v * of_v + image * of_image))
-                },
-            );
-        }
+        vectorized(
+            #[inline(always)]
+            || {
+                for k in 0..v.len() {
+                    let column = &mut a.column_mut(start + k)[start + k..];
+                    subtract_two(column, (&v[k..], image[k].conj()), (&image[k..], v[k].conj()));
+                }
+            },
+        );
     }
 
     /// Multiplies the rows from `first` on, from the right.
@@ -85,6 +89,32 @@ impl<T: Number> Reflector<T> {
         for (j, &x) in (self.start..).zip(&self.v) {
             add_multiple(&mut a.column_mut(j)[first..], &image, -self.weight * x.conj());
         }
+    }
+}
+
+/// `target += column * factor`. The same pass gives the dot product of `column` and `v`.
+#[inline(always)]
+fn add_and_dot<T: Number>(target: &mut [T], column: &[T], factor: T, v: &[T]) -> T {
+    let (target, target_rest) = target.as_chunks_mut::<FEW>();
+    let ((column, column_rest), (v, v_rest)) = (column.as_chunks::<FEW>(), v.as_chunks::<FEW>());
+    let mut sums = [T::zero(); FEW];
+    for ((target, column), v) in target.iter_mut().zip(column).zip(v) {
+        let (column, v) = (*column, *v);
+        sums = array::from_fn(|i| sums[i] + column[i].conj() * v[i]);
+        *target = array::from_fn(|i| target[i] + column[i] * factor);
+    }
+    let mut sum = T::zero();
+    for ((target, &x), &v) in target_rest.iter_mut().zip(column_rest).zip(v_rest) {
+        (*target, sum) = (*target + x * factor, sum + x.conj() * v);
+    }
+    sums.into_iter().fold(sum, |total, next| total + next)
+}
+
+/// `target -= a * of_a + b * of_b`.
+#[inline(always)]
+fn subtract_two<T: Number>(target: &mut [T], (a, of_a): (&[T], T), (b, of_b): (&[T], T)) {
+    for ((x, &a), &b) in target.iter_mut().zip(a).zip(b) {
+        *x = *x - (a * of_a + b * of_b);
     }
 }
 
