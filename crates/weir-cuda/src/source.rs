@@ -57,7 +57,7 @@ impl File {
             File::Convolution => include_str!("cuda/convolution.cu"),
             File::Factors => include_str!("cuda/factors.cu"),
             File::Indexing => include_str!("cuda/indexing.cu"),
-            File::MatMul => include_str!("cuda/matmul.cu"),
+            File::MatMul => concat!(include_str!("cuda/tiles.cuh"), include_str!("cuda/matmul.cu")),
             File::Scan => include_str!("cuda/scan.cu"),
             File::Sort => include_str!("cuda/sort.cu"),
         }

@@ -1,158 +1,244 @@
-// A float32 product on the float64 tensor cores. Where those outrun the float32 units this is the
-// faster way, and it is the more accurate: only the result is rounded to float32.
+// A float32 product on Hopper's tensor cores, which is more accurate than a chain of float32 FMAs.
+//
+// A float32 is exactly the sum of three bfloat16 pieces. Of the nine products of two numbers' pieces,
+// three are too small to matter. Tensor cores truncate what they add, so they get short runs of
+// terms, smallest pieces first, and the runs are summed outside them. A tile that meets a number
+// whose pieces could overflow or underflow starts again on the float64 tensor cores.
 
-// A block of four warps takes ROWS x COLUMNS of the result, DEPTH terms at a time, and copies the
-// terms of later stages to shared memory meanwhile.
-constexpr int ROWS = 128, COLUMNS = 64, DEPTH = 16, WORKERS = 128, STAGES = 3;
+// A block of two groups of warps takes SIDE x SIDE of the result, DEPTH terms at a time.
+constexpr int SIDE = 128, DEPTH = 32, WORKERS = 256;
 // Blocks that run together cover this many tiles' rows, and so share their operands in the cache.
 constexpr int BAND = 16;
 
-// Starts to copy COUNT floats, of which those past `valid` become zeros and are not read.
-template <int COUNT> INLINE void copy_later(f32* to, const f32* from, int valid) {
-    const u32 shared = __cvta_generic_to_shared(to), bytes = 4 * max(min(valid, COUNT), 0);
-    if constexpr (COUNT == 4)
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                     ::"r"(shared), "l"(from), "r"(bytes));
-    else
-        asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
-                     ::"r"(shared), "l"(from), "r"(bytes));
-}
-
-// SIDE rows of `a` or columns of `b`, on their way from memory to the tensor cores. Each member of
-// a group of four lanes takes four neighbouring terms.
-template <int SIDE, bool ALONG_K> struct Panel {
-    static constexpr int LINE = ALONG_K ? DEPTH : SIDE, LINES = SIDE * DEPTH / LINE;
-    static constexpr int LINES_AT_ONCE = 4 * WORKERS / LINE;
-    static constexpr int PITCH = ALONG_K ? DEPTH : SIDE + 8, SIZE = LINES * PITCH;
-
-    f32* shared;
-    const f32* from;
+// A block's rows of `a` or columns of `b`. The stride is that of the axis that it does not run along.
+template <bool ALONG_K_> struct Strip {
+    static constexpr bool ALONG_K = ALONG_K_;
+    const f32* start;
     i64 stride;
-    int line, within, side_left;
-    bool aligned;
+    int side, k;
 
-    INLINE Panel(f32* shared, const f32* matrix, i64 stride, i64 first, i64 length)
-        : shared(shared), stride(stride), line(4 * threadIdx.x / LINE),
-          within(4 * threadIdx.x % LINE), side_left(min(length - first, (i64)SIDE)),
-          aligned((u64)matrix % 16 == 0 && stride % 4 == 0) {
-        from = matrix + (ALONG_K ? first * stride : first) + line * stride + within;
-    }
+    INLINE Strip(const f32* matrix, i64 stride, i64 first, i64 length, int k)
+        : start(matrix + (ALONG_K ? first * stride : first)), stride(stride),
+          side(min(length - first, (i64)SIDE)), k(k) {}
 
-    // The order of the lines, and their padding, spread a warp's reads over all the banks.
-    INLINE f32* start_of(int stage, u32 line) const {
-        return shared + stage * SIZE + (ALONG_K ? line : line % 4 * 4 + line / 4) * PITCH;
-    }
-
-    template <int COUNT, bool WHOLE> INLINE void copy(int stage, int k_left) const {
-        const int lines = (ALONG_K ? side_left : k_left) - line;
-        const int length = (ALONG_K ? k_left : side_left) - within;
-        UNROLL for (int ahead = 0; ahead < LINES; ahead += LINES_AT_ONCE) {
-            f32* to = start_of(stage, line + ahead) + within;
-            const int valid = WHOLE ? 4 : ahead < lines ? length : 0;
-            UNROLL for (int e = 0; e < 4; e += COUNT)
-                copy_later<COUNT>(to + e, from + ahead * stride + e, valid - e);
-        }
-    }
-
-    // Starts to copy the next terms. Those past the end are zeros.
-    INLINE void fetch(int stage, int k_left) {
-        if (!aligned) copy<1, false>(stage, k_left);
-        else if (side_left == SIDE && k_left >= DEPTH) copy<4, true>(stage, k_left);
-        else copy<4, false>(stage, k_left);
-        from += ALONG_K ? DEPTH : DEPTH * stride;
-    }
-
-    INLINE void read(int stage, int i, int member, f32 (&terms)[4]) const {
-        if constexpr (ALONG_K) {
-            const float4 four = ((const float4*)start_of(stage, i))[member];
-            terms[0] = four.x, terms[1] = four.y, terms[2] = four.z, terms[3] = four.w;
-        } else {
-            UNROLL for (int e = 0; e < 4; ++e) terms[e] = start_of(stage, 4 * member + e)[i];
-        }
+    INLINE bool is_aligned() const {
+        return (u64)start % 16 == 0 && stride % 4 == 0 && (ALONG_K ? k : side) % 4 == 0;
     }
 };
 
-// A warp adds a 16 x 8 x 8 product to `sums`.
-INLINE void multiply_add(f64 (&sums)[4], const f64 (&a)[4], const f64 (&b)[2]) {
-    asm("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 "
-        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : "+d"(sums[0]), "+d"(sums[1]), "+d"(sums[2]), "+d"(sums[3])
-        : "d"(a[0]), "d"(a[1]), "d"(a[2]), "d"(a[3]), "d"(b[0]), "d"(b[1]));
+// A thread's share of a strip's next DEPTH terms: four neighbours from each of PARTS lines.
+template <class S, bool ALIGNED> struct Share {
+    static constexpr bool ALONG_K = S::ALONG_K;
+    static constexpr int LINE = ALONG_K ? DEPTH : SIDE, APART = 4 * WORKERS / LINE, PARTS = 4;
+    const f32* from;
+    i64 stride;
+    u32 line, within;
+    int lines_left, length_left;
+    Run<f32, 4> parts[PARTS];
+
+    INLINE Share(S strip) : stride(strip.stride), within(4 * threadIdx.x % LINE) {
+        line = 4 * threadIdx.x / LINE;
+        // Half a warp then writes lines that are four apart, which a swizzle puts in other banks.
+        if (ALONG_K) line = line & ~5 | line << 2 & 4 | line >> 2 & 1;
+        from = strip.start + line * stride + within;
+        lines_left = (ALONG_K ? strip.side : strip.k) - line;
+        length_left = (ALONG_K ? strip.k : strip.side) - within;
+        fetch();
+    }
+
+    // Terms past the end are zeros.
+    INLINE void fetch() {
+        UNROLL for (int part = 0; part < PARTS; ++part) {
+            const int valid = part * APART < lines_left ? length_left : 0;
+            const f32* at = from + part * APART * stride;
+            if constexpr (ALIGNED) {
+                const float4 four = valid > 0 ? *(const float4*)at : float4{};
+                parts[part] = {four.x, four.y, four.z, four.w};
+            } else {
+                UNROLL for (int e = 0; e < 4; ++e) parts[part].items[e] = e < valid ? at[e] : 0;
+            }
+        }
+        from += ALONG_K ? DEPTH : DEPTH * stride;
+        (ALONG_K ? length_left : lines_left) -= DEPTH;
+    }
+};
+
+// The sizes of the numbers that a thread has split.
+struct Spread {
+    f32 largest = 0;
+    // Twice the bits, less one: the sign is gone, and zero is the largest.
+    u32 smallest = ~0u;
+
+    INLINE void add(f32 x) {
+        largest = fmaxf(largest, fabsf(x)), smallest = min(smallest, 2 * __float_as_uint(x) - 1);
+    }
+
+    // Whether a product could be subnormal, or a sum of 2^31 of them infinite.
+    INLINE bool is_too_wide() const { return largest > 0x1p48f || smallest < (127 - 63) << 24; }
+};
+
+// Two stages of a strip's terms in shared memory, as a tile for each piece.
+template <class S, bool ALIGNED> struct Pieces : Share<S, ALIGNED> {
+    static constexpr int SIZE = 2 * DEPTH * SIDE;
+    typedef Tile<bf16, S::ALONG_K ? 2 * DEPTH : SIDE, true> Piece;
+    bf16* shared;
+
+    INLINE Pieces(S strip, bf16* shared) : Share<S, ALIGNED>(strip), shared(shared) {}
+
+    INLINE void split(int stage, int part, Spread& spread) {
+        const u32 line = this->line, within = this->within, k = stage * DEPTH;
+        const Piece first = Piece{shared}.from_row(part * this->APART + (S::ALONG_K ? 0 : k));
+        bf16* to = first.at(line, within + (S::ALONG_K ? k : 0));
+        f32(&rest)[4] = this->parts[part].items;
+        UNROLL for (int e = 0; e < 4; ++e) spread.add(rest[e]);
+        UNROLL for (int piece = 0; piece < 3; ++piece) {
+            const u32 pairs[2] = {narrow_pair<bf16>(rest), narrow_pair<bf16>(rest + 2)};
+            *(uint2*)(to + piece * SIZE) = {pairs[0], pairs[1]};
+            UNROLL for (int e = 0; e < 4; ++e)
+                rest[e] -= __uint_as_float(e % 2 ? pairs[e / 2] & 0xffff0000 : pairs[e / 2] << 16);
+        }
+    }
+
+    INLINE u64 describe(int piece, u32 first, u32 k) const {
+        const Piece tile{shared + piece * SIZE};
+        return S::ALONG_K ? tile.describe(first, k) : tile.describe(k, first);
+    }
+};
+
+// A group starts on a product of 64 by 16 and 16 by 128.
+template <bool A_ALONG_K, bool B_ALONG_K, bool ADDS>
+INLINE void multiply_pieces(f32 (*c)[4], u64 a, u64 b) {
+    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {"
+                 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, "
+                 "%17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
+                 "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, "
+                 "%47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, "
+                 "%62, %63}, %64, %65, %66, 1, 1, %67, %68;"
+                 : SIXTEEN_SUMS("+f", c), SIXTEEN_SUMS("+f", c + 4), SIXTEEN_SUMS("+f", c + 8),
+                   SIXTEEN_SUMS("+f", c + 12)
+                 : "l"(a), "l"(b), "n"((int)ADDS), "n"((int)!A_ALONG_K), "n"((int)!B_ALONG_K)
+                 : "memory");
+}
+
+// False, for the whole block, if it met a number that is too large or too small.
+template <bool ALIGNED, class A, class B> INLINE bool sum_pieces(Sums<SIDE>& total, A a, B b) {
+    Pieces<A, ALIGNED> of_a(a, (bf16*)dynamic_shared);
+    Pieces<B, ALIGNED> of_b(b, of_a.shared + 3 * of_a.SIZE);
+    Spread spread;
+    const auto split = [&](int stage, int turn) {
+        if (turn < of_a.PARTS) of_a.split(stage, turn, spread);
+        else if (turn < 2 * of_a.PARTS) of_b.split(stage, turn - of_a.PARTS, spread);
+        if (turn + 1 != 2 * of_a.PARTS) return;
+        // The fence would wait for loads, so they come after it.
+        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+        of_a.fetch(), of_b.fetch();
+    };
+    UNROLL for (int turn = 0; turn < 2 * of_a.PARTS; ++turn) split(0, turn);
+
+    const u32 top = warp() / 4 * 64;
+    Sums<SIDE> run;
+    for (int k_left = a.k, stage = 0; k_left > 0; k_left -= DEPTH, stage ^= 1) {
+        if (__syncthreads_or(spread.is_too_wide())) return false;
+        begin_group_products();
+        UNROLL for (int turn = 0; turn < 12; ++turn) {
+            constexpr int OF_A[] = {2, 0, 1, 1, 0, 0}, OF_B[] = {0, 2, 1, 0, 1, 0};
+            const u32 k = stage * DEPTH + turn % 2 * 16;
+            const u64 left = of_a.describe(OF_A[turn / 2], top, k);
+            const u64 right = of_b.describe(OF_B[turn / 2], 0, k);
+            if (turn == 0) multiply_pieces<A::ALONG_K, B::ALONG_K, false>(run.parts, left, right);
+            else multiply_pieces<A::ALONG_K, B::ALONG_K, true>(run.parts, left, right);
+            // The next stage is prepared while the tensor cores work.
+            if (turn > 0) split(stage ^ 1, turn - 1);
+        }
+        finish_products<true>(run);
+        total.each([&](f32& sum, int i, int j) { sum += run.at(i, j); });
+        total.pin();
+    }
+    return true;
+}
+
+// Two stages of a strip's terms in shared memory. A gap after each line spreads reads over the banks.
+template <class S> struct Wholes : Share<S, false> {
+    static constexpr int PITCH = S::ALONG_K ? DEPTH + 4 : SIDE + 8, SIZE = SIDE * (DEPTH + 4);
+    f32* shared;
+
+    INLINE Wholes(S strip, f32* shared) : Share<S, false>(strip), shared(shared) {}
+
+    INLINE void store(int stage) {
+        f32* to = shared + stage * SIZE + this->line * PITCH + this->within;
+        UNROLL for (int part = 0; part < this->PARTS; ++part)
+            *(Run<f32, 4>*)(to + part * this->APART * PITCH) = this->parts[part];
+        this->fetch();
+    }
+
+    INLINE f64 get(int stage, int i, int k) const {
+        return shared[stage * SIZE + (S::ALONG_K ? i * PITCH + k : k * PITCH + i)];
+    }
+};
+
+template <class A, class B> INLINE void sum_in_float64(Sums<SIDE>& total, A a, B b) {
+    Wholes<A> of_a(a, (f32*)dynamic_shared);
+    Wholes<B> of_b(b, of_a.shared + 2 * of_a.SIZE);
+    const int row = 16 * warp() + total.row(0);
+    f64 sums[SIDE / 8][4] = {};
+    for (int k_left = a.k, stage = 0; k_left > 0; k_left -= DEPTH, stage ^= 1) {
+        of_a.store(stage), of_b.store(stage);
+        __syncthreads();
+        _Pragma("unroll 2") for (int first = 0; first < DEPTH; first += 8) {
+            const int k = first + lane() % 4;
+            f64 left[4];
+            UNROLL for (int t = 0; t < 4; ++t)
+                left[t] = of_a.get(stage, row + t % 2 * 8, k + t / 2 * 4);
+            UNROLL for (int j = 0; j < SIDE / 8; ++j) {
+                const int column = 8 * j + lane() / 4;
+                asm("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 "
+                    "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+                    : FOUR_SUMS("+d", sums[j])
+                    : "d"(left[0]), "d"(left[1]), "d"(left[2]), "d"(left[3]),
+                      "d"(of_b.get(stage, column, k)), "d"(of_b.get(stage, column, k + 4)));
+            }
+        }
+    }
+    UNROLL for (int n = 0; n < SIDE / 2; ++n) total.parts[n / 4][n % 4] = sums[n / 4][n % 4];
 }
 
 // The batch has RANK dimensions.
-template <bool A_ALONG_K, bool B_ALONG_K, bool ADDS, int RANK> INLINE void wide_product(Words in) {
-    typedef Panel<ROWS, A_ALONG_K> PanelA;
-    typedef Panel<COLUMNS, B_ALONG_K> PanelB;
-    __shared__ __align__(16) f32 shared[STAGES * (PanelA::SIZE + PanelB::SIZE)];
+template <bool A_ALONG_K, bool B_ALONG_K, bool ADDS, int RANK> INLINE void split_product(Words in) {
     const f32 *a = in.address<f32>(), *b = in.address<f32>(), *c = in.address<f32>();
     f32* out = in.address<f32>();
     const i64 m = in.next(), n = in.next(), k = in.next();
     const i64 a_stride = in.next(), b_stride = in.next(), c_down = in.next(), c_across = in.next();
-    const f64 alpha = from_bits<f64>(in.next()), beta = from_bits<f64>(in.next());
+    const f32 alpha = from_bits<f64>(in.next()), beta = from_bits<f64>(in.next());
 
     i64 batch = blockIdx.x;
-    const u32 tile = in.coordinate(batch), band_tiles = BAND * ((n + COLUMNS - 1) / COLUMNS);
+    const u32 tile = in.coordinate(batch), band_tiles = BAND * ((n + SIDE - 1) / SIDE);
     out += batch * m * n;
     UNROLL for (int d = 0; d < RANK; ++d) {
         const i64 coordinate = in.coordinate(batch);
         a += coordinate * in.next(), b += coordinate * in.next(), c += coordinate * in.next();
     }
     const u32 band = tile / band_tiles * BAND, in_band = tile % band_tiles;
-    const u32 height = min((u32)((m + ROWS - 1) / ROWS) - band, BAND);
-    const i64 top = (i64)(band + in_band % height) * ROWS, left = (i64)(in_band / height) * COLUMNS;
+    const u32 height = min((u32)((m + SIDE - 1) / SIDE) - band, BAND);
+    const i64 top = (i64)(band + in_band % height) * SIDE, left = (i64)(in_band / height) * SIDE;
 
-    PanelA panel_a(shared, a, a_stride, top, m);
-    PanelB panel_b(shared + STAGES * PanelA::SIZE, b, b_stride, left, n);
-    // A warp has 64 x 32 of the tile. The tensor cores place a lane by its group and its member.
-    const int warp = threadIdx.x / WARP, group = threadIdx.x % WARP / 4, member = threadIdx.x % 4;
-    const int row = warp / 2 * 64 + group, column = warp % 2 * 32;
-    f64 sums[4][4][4] = {};
+    const Strip<A_ALONG_K> rows(a, a_stride, top, m, k);
+    const Strip<B_ALONG_K> columns(b, b_stride, left, n, k);
+    Sums<SIDE> total;
+    if (!(rows.is_aligned() && columns.is_aligned() ? sum_pieces<true>(total, rows, columns)
+                                                     : sum_pieces<false>(total, rows, columns)))
+        sum_in_float64(total, rows, columns);
 
-    const auto fetch = [&](int stage, int k_left) {
-        panel_a.fetch(stage, k_left), panel_b.fetch(stage, k_left);
-        asm volatile("cp.async.commit_group;");
-    };
-    for (int stage = 0; stage + 1 < STAGES; ++stage) fetch(stage, k - stage * DEPTH);
-    for (int k_left = k, stage = 0, free = STAGES - 1; k_left > 0; k_left -= DEPTH) {
-        asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory");
-        __syncthreads();
-        f32 of_a[8][4], of_b[4][4];
-        UNROLL for (int j = 0; j < 4; ++j)
-            panel_b.read(stage, column + 8 * j + group, member, of_b[j]);
-        UNROLL for (int i = 0; i < 8; ++i) panel_a.read(stage, row + 8 * i, member, of_a[i]);
-        UNROLL for (int e = 0; e < 4; e += 2) {
-            // Halfway through, the tensor cores have work while the copies are issued.
-            if (e == 2) fetch(free, k_left - (STAGES - 1) * DEPTH);
-            UNROLL for (int i = 0; i < 4; ++i) {
-                f64 terms[4];
-                UNROLL for (int t = 0; t < 4; ++t) terms[t] = of_a[2 * i + t % 2][e + t / 2];
-                UNROLL for (int j = 0; j < 4; ++j)
-                    multiply_add(sums[i][j], terms, {of_b[j][e], of_b[j][e + 1]});
-            }
-        }
-        free = stage, stage = stage + 1 == STAGES ? 0 : stage + 1;
-    }
-    asm volatile("cp.async.wait_all;");
-
-    UNROLL for (int i = 0; i < 8; ++i) {
-        const i64 y = top + row + 8 * i, first_x = left + column + 2 * member;
-        if (y >= m) return;
-        const int columns_left = min(n - first_x, (i64)COLUMNS);
-        Pack<f32, 2> addends[4];
+    UNROLL for (int i = 0; i < 2; ++i) {
+        const i64 y = top + 16 * warp() + total.row(i);
+        if (y >= m) continue;
         if constexpr (ADDS) {
-            UNROLL for (int j = 0; j < 4; ++j) {
-                const f32* from = c + y * c_down + (first_x + 8 * j) * c_across;
-                addends[j].load(from, columns_left - 8 * j, c_across);
+            const f32* addends = c + y * c_down + left * c_across;
+            UNROLL for (int j = 0; j < total.COLUMNS; ++j) {
+                const int x = total.column(j);
+                const f32 addend = x < columns.side ? addends[x * c_across] : 0;
+                total.at(i, j) = fmaf(alpha, total.at(i, j), beta * addend);
             }
         }
-        UNROLL for (int j = 0; j < 4; ++j) {
-            Pack<f32, 2> results;
-            UNROLL for (int e = 0; e < 2; ++e) {
-                const f64 sum = sums[i / 2][j][i % 2 * 2 + e];
-                results.set(e, ADDS ? fma(alpha, sum, beta * addends[j].get(e)) : sum);
-            }
-            results.store(out + y * n + first_x + 8 * j, columns_left - 8 * j);
-        }
+        total.store(i, out + y * n + left, columns.side, 1);
     }
 }

@@ -1,4 +1,4 @@
-//! Matrix products. Small and thin ones are fused reductions, large float32 ones may run on float64
+//! Matrix products. Small and thin ones are fused reductions, large float32 ones may run on Hopper's
 //! tensor cores (see `matmul.cu`), and the rest go to cuBLASLt.
 //!
 //! The library's algorithm is chosen for a [`Product`] whose operands have no gaps. It then runs
@@ -7,7 +7,7 @@
 use super::fused::Builder;
 use super::{Action, Command, Grid, Lowering};
 use crate::arguments::Arguments;
-use crate::source::File;
+use crate::source::{Body, File};
 use weir_ir::kernel::{Access, Addend, Level, MatMul, Op, ValueId, Word};
 use weir_ir::shape::{contiguous_strides, element_count, is_contiguous};
 use weir_ir::{BinaryOp, DType, ReduceOp, Result, Shape, Strides};
@@ -62,6 +62,8 @@ pub struct Product {
 const ONE: u64 = 1f64.to_bits();
 /// A side up to this length makes a product thin.
 const THIN: usize = 4;
+/// The library spends longer on each product of a batch than a reduction does on this many terms.
+const TINY: usize = 2048;
 
 /// The strides of the rows and the columns.
 fn matrix_strides(access: &Access) -> [isize; 2] {
@@ -72,19 +74,25 @@ fn matrix_strides(access: &Access) -> [isize; 2] {
 /// Whether a pass through memory, or the launch itself, costs more than the arithmetic.
 fn suits_reduction(&MatMul { ref batch, m, n, k, .. }: &MatMul) -> bool {
     let work = (element_count(batch) * m * n).saturating_mul(k);
-    m.min(n) == 1 || work <= 1 << 22 || m.min(n).min(k) <= THIN && work <= 1 << 24 || k <= 2
+    m.min(n) == 1
+        || (m * n).saturating_mul(k) <= TINY
+        || work <= 1 << 22
+        || m.min(n).min(k) <= THIN && work <= 1 << 24
+        || k <= 2
 }
 
 /// The rows and columns of a block's tile in `matmul.cu`.
-const TILE: [usize; 2] = [128, 64];
+const TILE: usize = 128;
+/// Two stages of 32 terms of both operands, as three bfloat16 pieces.
+const TILE_BYTES: usize = 2 * 32 * 2 * TILE * 3 * 2;
 
 /// Whether so little of a device would idle on `matmul.cu` that it beats the library.
-fn fills_wide_tiles(&MatMul { ref batch, ref a, m, n, k, .. }: &MatMul) -> bool {
+fn fills_tiles(&MatMul { ref batch, ref a, m, n, k, .. }: &MatMul) -> bool {
     const MULTIPROCESSORS: usize = 132;
     let count = element_count(batch);
-    let tiles = count * m.div_ceil(TILE[0]) * n.div_ceil(TILE[1]);
-    let covered = tiles.next_multiple_of(MULTIPROCESSORS) * TILE[0] * TILE[1];
-    a.dtype == DType::F32 && (64..1 << 31).contains(&k) && 8 * count * m * n >= 7 * covered
+    let tiles = count * m.div_ceil(TILE) * n.div_ceil(TILE);
+    let covered = tiles.next_multiple_of(MULTIPROCESSORS) * TILE * TILE;
+    a.dtype == DType::F32 && (64..1 << 31).contains(&k) && 16 * count * m * n >= 9 * covered
 }
 
 /// The one stride that steps through the whole batch, if there is one.
@@ -116,22 +124,22 @@ fn describe(batch: &[usize], rows: usize, columns: usize, access: &Access) -> (M
 
 impl Lowering<'_> {
     pub(super) fn matmul(&mut self, matmul: MatMul) -> Result<()> {
-        if self.target.has_fast_float64() && fills_wide_tiles(&matmul) {
-            self.wide_product(&matmul);
+        if self.target.has_fast_float64() && fills_tiles(&matmul) {
+            self.split_product(&matmul);
         } else if suits_reduction(&matmul) || !self.matmul_by_library(&matmul)? {
             self.matmul_by_reduction(&matmul);
         }
         Ok(())
     }
 
-    fn wide_product(&mut self, matmul: &MatMul) {
+    fn split_product(&mut self, matmul: &MatMul) {
         let MatMul { batch, m, n, k, a, b, addend, out } = matmul;
         let ([a_m, a_k], [b_k, b_n]) = (matrix_strides(a), matrix_strides(b));
         let (a_along_k, b_along_k) = (a_k == 1, b_n != 1);
         // Without an addend, the kernel ignores these.
         let (c, alpha, beta) = addend.as_ref().map_or((a, 0, 0), |d| (&d.c, d.alpha, d.beta));
         let [c_m, c_n] = matrix_strides(c);
-        let tiles = m.div_ceil(TILE[0]) * n.div_ceil(TILE[1]);
+        let tiles = m.div_ceil(TILE) * n.div_ceil(TILE);
 
         let mut arguments = Arguments::default();
         arguments.word(a.address).word(b.address).word(c.address).word(*out);
@@ -144,9 +152,9 @@ impl Lowering<'_> {
             arguments.stride(a.strides[dim]).stride(b.strides[dim]).stride(c.strides[dim]);
         }
         let (adds, rank) = (addend.is_some(), batch.len());
-        let instance = format!("wide_product<{a_along_k}, {b_along_k}, {adds}, {rank}>");
-        let grid = Grid { blocks: [element_count(batch) * tiles, 1], threads: [128, 1] };
-        self.template(File::MatMul, instance, grid, arguments);
+        let instance = format!("split_product<{a_along_k}, {b_along_k}, {adds}, {rank}>");
+        let grid = Grid { blocks: [element_count(batch) * tiles, 1], threads: [256, 1] };
+        self.launch_sharing(Body::Template(File::MatMul, instance), grid, TILE_BYTES, arguments);
     }
 
     /// False if the library has no algorithm for it.

@@ -182,10 +182,15 @@ impl<'a> Lowering<'a> {
         constant_word(self.constants.len() - 1)
     }
 
-    fn launch(&mut self, body: Body, grid: Grid, mut arguments: Arguments) {
+    fn launch(&mut self, body: Body, grid: Grid, arguments: Arguments) {
+        self.launch_sharing(body, grid, 0, arguments);
+    }
+
+    /// Each block has an `extern __shared__` array of this many bytes.
+    fn launch_sharing(&mut self, body: Body, grid: Grid, bytes: usize, mut arguments: Arguments) {
         arguments.fix_constants(&self.constants);
         let (words, threads) = (arguments.values().len(), grid.thread_bound());
-        let source = Source { body, words, threads, shared_bytes: 0 };
+        let source = Source { body, words, threads, shared_bytes: bytes as u32 };
         self.commands.push(Command { action: Action::Launch(source, grid), arguments });
     }
 
