@@ -131,8 +131,9 @@ def test_layers_and_their_gradients(device, rng, layer, dtype):
         ((70, 31, 31, 16), (16, 3, 3, 4), {"padding": 1, "groups": 4}),
         ((5, 301, 250, 3), (12, 3, 2, 3), {"padding": 1, "stride": 2}),
         ((9, 30_000, 1), (4, 5, 1), {"padding": 2}),
+        ((6, 75, 74, 40), (40, 3, 3, 1), {"padding": 1, "groups": 40}),
     ],
-    ids=["plain", "grouped", "stem", "signals"],
+    ids=["plain", "grouped", "stem", "signals", "depthwise"],
 )
 def test_large_batches_with_few_channels(device, rng, x_shape, w_shape, options, dtype):
     check(rng, dtype, x_shape, w_shape, options)

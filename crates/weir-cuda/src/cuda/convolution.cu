@@ -50,17 +50,17 @@ template <class I> struct Axis {
     }
 };
 
-// Sums of products, for P images that lie `spacing` apart on the left. A term is a run of C
-// neighbours there, and as many steps on the right. Short sums are added to long ones, which keeps
-// those accurate.
-template <class T, int V, bool DEPTHWISE, int P = 1, int C = 1> struct Sums {
+// Sums of products, for P images or channels that lie `spacing` apart on the left. A term is a run
+// of C neighbours there, and as many steps on the right. Short sums are added to long ones, which
+// keeps those accurate.
+template <class T, int V, bool DEPTHWISE, int P, int C = 1> struct Sums {
     static constexpr int SHORT = 256 / C, N = DEPTHWISE ? V : C;
     Accumulator<T> recent[P * V] = {}, earlier[P * V] = {};
     int room = SHORT;
 
     template <class I>
     INLINE void add(const T* left, I left_step, const T* right, I right_step, I count,
-                    I spacing = 0) {
+                    I spacing) {
         // Steps are whole packs, so the first term's alignment is that of all.
         const bool aligned = (u64)left % (N * sizeof(T)) == 0 && (u64)right % (V * sizeof(T)) == 0;
         while (count > 0) {
@@ -78,7 +78,7 @@ template <class T, int V, bool DEPTHWISE, int P = 1, int C = 1> struct Sums {
     template <bool ALIGNED, class I>
     INLINE void add_terms(const T*& left, I left_step, const T*& right, I right_step, int terms,
                           I spacing) {
-        _Pragma("unroll (P * C > 1 ? 1 : 2)") for (int i = 0; i < terms; ++i) {
+        _Pragma("unroll (C > 1 ? 1 : 2)") for (int i = 0; i < terms; ++i) {
             Pack<T, N> a[P];
             UNROLL for (int p = 0; p < P; ++p) a[p] = fetch<N, ALIGNED>(left + p * spacing);
             UNROLL for (int c = 0; c < C; ++c) {
@@ -106,10 +106,10 @@ template <class T, int V, bool DEPTHWISE, int P = 1, int C = 1> struct Sums {
         }
     }
 
-    template <class R> INLINE void store(R* to, int image = 0) const {
+    template <class R> INLINE void store(R* to, int p) const {
         Pack<R, V> results;
         UNROLL for (int j = 0; j < V; ++j)
-            results.set(j, cast<R>(earlier[image * V + j] + recent[image * V + j]));
+            results.set(j, cast<R>(earlier[p * V + j] + recent[p * V + j]));
         results.store(to, V);
     }
 };
@@ -180,21 +180,23 @@ INLINE void slide(Words in) {
     UNROLL for (int p = 0; p < P; ++p) sums.store(out + p * image_size, p);
 }
 
-// The weights' gradient, for each part of the output's places.
-template <class T, class I, int V, bool DEPTHWISE> INLINE void correlate(Words in) {
+// The weights' gradient, for each part of the output's places. A thread has P channels.
+template <class T, class I, int V, bool DEPTHWISE, int P> INLINE void correlate(Words in) {
     const Geometry<T, I, V, DEPTHWISE> of(in);
     if (thread_number() >= (u64)of.threads) return;
     I part = thread_number();
-    Accumulator<T>* out = in.address<Accumulator<T>>() + part * V;
+    Accumulator<T>* out = in.address<Accumulator<T>>();
     const I places = in.next(), part_places = in.next();
-    const I feature = of.packs.take(part) * V, channel = of.channels.take(part);
+    const I feature = of.packs.take(part) * V;
+    out += part * P * of.width() + feature;
+    const I channel = Divisor<I>(in).take(part) * P;
     const I k = of.across.taps.take(part), j = of.down.taps.take(part), i = of.deep.taps.take(part);
     const I low = of.across.first_reaching(0, k);
     const I past = of.across.first_reaching(of.across.source_length, k);
     const I high = min(past, of.across.places.length);
     const T* source = of.source_of(feature) + channel;
 
-    Sums<T, V, DEPTHWISE> sums;
+    Sums<T, V, DEPTHWISE, P> sums;
     const I end = min(places, (part + 1) * part_places);
     for (I place = part * part_places; place < end;) {
         I image = place;
@@ -206,9 +208,9 @@ template <class T, class I, int V, bool DEPTHWISE> INLINE void correlate(Words i
             const I x = of.across.template meets<false>(first, k);
             const T* outputs = of.factors + (line + first) * of.width() + feature;
             const I step = of.across.stride.length * of.pixel;
-            sums.add(source + of.offset(image, z, y, x), step, outputs, of.width(), count);
+            sums.add(source + of.offset(image, z, y, x), step, outputs, of.width(), count, (I)1);
         }
         place = line + of.across.places.length;
     }
-    sums.store(out);
+    UNROLL for (int p = 0; p < P; ++p) sums.store(out + p * of.width(), p);
 }

@@ -12,14 +12,17 @@ use weir_ir::{DType, ReduceOp, Shape, Strides};
 /// The sums that fill a device, and the fewest places that are worth a sum of their own.
 const ENOUGH_SUMS: usize = 1 << 20;
 const FEWEST_PLACES: usize = 32;
-/// The images that share a thread's weights, in a result with this many elements or more.
-const IMAGES: usize = 4;
+/// The images or channels that share each load of a thread's features.
+const SHARERS: usize = 4;
+/// A result with fewer elements needs all the threads that it can get.
 const MANY_RESULTS: usize = 1 << 20;
 
-/// Whether a group has too few features to fill the tiles of cuDNN's float32 engines.
+/// Whether a group is too small to fill the tiles of cuDNN's float32 engines.
 pub(super) fn outruns_library(kernel: &Convolve) -> bool {
-    let direct = Direct::new(kernel);
-    kernel.dtype == DType::F32 && direct.images > 1 && direct.lanes >= 4 && direct.features <= 16
+    let Direct { channels, features, lanes, sharers, .. } = Direct::new(kernel);
+    let is_small = channels.is_multiple_of(4) && channels * features <= 1024;
+    let is_narrow = features <= 16 && kernel.convolution.result != Role::Weights;
+    kernel.dtype == DType::F32 && sharers > 1 && lanes >= 4 && (is_small || is_narrow)
 }
 
 /// A convolution as the direct kernels see it. Its source is the output for an input's gradient,
@@ -32,8 +35,8 @@ struct Direct<'a> {
     is_depthwise: bool,
     /// The features of a thread.
     lanes: usize,
-    /// The images of a thread.
-    images: usize,
+    /// The images of a thread or, for the weights' gradient, its channels.
+    sharers: usize,
 }
 
 impl Direct<'_> {
@@ -45,13 +48,14 @@ impl Direct<'_> {
         };
         let is_depthwise = channels * features == 1;
         let neighbours = if is_depthwise { groups } else { features };
-        let shares_weights = result != Role::Weights
-            && !is_depthwise
-            && batch >= IMAGES
-            && kernel.convolution.elements(result) >= MANY_RESULTS;
-        let (images, bytes) = if shares_weights { (IMAGES, 32) } else { (1, 16) };
+        let shares = match result {
+            Role::Weights => channels.is_multiple_of(SHARERS),
+            _ => batch >= SHARERS && kernel.convolution.elements(result) >= MANY_RESULTS,
+        };
+        let sharers = if shares { SHARERS } else { 1 };
+        let bytes = if shares && !is_depthwise { 32 } else { 16 };
         let lanes = (1 << neighbours.trailing_zeros().min(3)).min(bytes / kernel.dtype.size());
-        Direct { kernel, source, channels, features, is_depthwise, lanes, images }
+        Direct { kernel, source, channels, features, is_depthwise, lanes, sharers }
     }
 
     /// Taps, channels, groups and features, and their strides in the weights as they are stored.
@@ -120,11 +124,11 @@ impl Lowering<'_> {
         let Convolution { batch, result, .. } = *convolution;
         let [image, source] = [result, direct.source].map(|it| convolution.elements(it) / batch);
         let (grid, mut arguments) =
-            direct.launch(weights, out, batch.div_ceil(direct.images) * image);
+            direct.launch(weights, out, batch.div_ceil(direct.sharers) * image);
         arguments.size(batch).size(image).size(source);
         let run = if direct.channels.is_multiple_of(4) && dtype.size() <= 4 { 4 } else { 1 };
         let (types, backward) = (direct.types(), result == Role::Input);
-        let instance = format!("slide<{types}, {backward}, {}, {run}>", direct.images);
+        let instance = format!("slide<{types}, {backward}, {}, {run}>", direct.sharers);
         self.template(File::Convolution, instance, grid, arguments);
     }
 
@@ -132,13 +136,15 @@ impl Lowering<'_> {
         let &Convolve { ref convolution, dtype, out, .. } = direct.kernel;
         let (weights, wide) = (convolution.elements(Role::Weights), dtype.accumulator());
         let places = convolution.batch * convolution.places(Role::Output);
-        let part_places = places.div_ceil(ENOUGH_SUMS.div_ceil(weights)).max(FEWEST_PLACES);
+        let each = weights / direct.sharers;
+        let part_places = places.div_ceil(ENOUGH_SUMS.div_ceil(each)).max(FEWEST_PLACES);
         let parts = places.div_ceil(part_places);
         let sums = self.temporary(parts * weights * wide.size());
         let outputs = direct.kernel.address(Role::Output);
-        let (grid, mut arguments) = direct.launch(outputs, sums, parts * weights);
-        arguments.size(places).size(part_places);
-        self.template(File::Convolution, format!("correlate<{}>", direct.types()), grid, arguments);
+        let (grid, mut arguments) = direct.launch(outputs, sums, parts * each);
+        arguments.size(places).size(part_places).divisor(direct.channels / direct.sharers);
+        let instance = format!("correlate<{}, {}>", direct.types(), direct.sharers);
+        self.template(File::Convolution, instance, grid, arguments);
 
         let (mut dims, mut stored) = direct.weights();
         dims.insert(0, parts);

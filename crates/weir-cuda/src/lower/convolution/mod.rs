@@ -1,4 +1,4 @@
-//! Convolutions. They go to cuDNN, unless their groups are thin or it has no plan for them.
+//! Convolutions. They go to cuDNN, unless their groups are small or it has no plan for them.
 //!
 //! Some of cuDNN's engines give wrong sums if the padding differs between the two sides. So it is
 //! given a larger convolution with even padding, on operands that are extended by zeros.
