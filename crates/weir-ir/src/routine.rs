@@ -23,7 +23,7 @@ pub enum Part {
 /// What is done to each signal or float64 matrix of a batch. No length is 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Routine {
-    /// Without scaling. Real signals are float32, and all else is complex64.
+    /// Without scaling. Real signals are float32, and of even length. All else is complex64.
     Fourier { direction: Direction, length: usize },
     /// The lower factor, from the lower triangle.
     Cholesky { side: usize },

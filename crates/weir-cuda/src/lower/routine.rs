@@ -51,7 +51,7 @@ impl Lowering<'_> {
             Access { address: from, dtype, strides: [1][..].into() },
             address,
         );
-        let ends = Shape::from_slice(&[count, 2 - length % 2]);
+        let ends = Shape::from_slice(&[count, 2]);
         let strides = Strides::from_slice(&[half as isize, half as isize - 1]);
         let mut builder = Builder::new(ends, 0..0);
         let end = builder.load(Access { address, dtype, strides: strides.clone() }, Level::Element);

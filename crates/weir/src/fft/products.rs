@@ -75,19 +75,9 @@ impl Fourier {
     }
 
     pub(crate) fn by_products(self, a: &Array) -> Result<Array> {
-        let (last, half) = (a.ndim() - 1, self.half());
         let spectrum = if has_small_factors(self.length) { spectrum } else { spectrum_by_chirp };
-        match self.direction {
-            Direction::Forward => spectrum(a, -TAU),
-            Direction::Inverse => spectrum(a, TAU),
-            Direction::ToHalf => {
-                ops::narrow(&spectrum(&ops::astype(a, DType::C64)?, -TAU)?, last, 0..half)
-            }
-            Direction::FromHalf => {
-                let mirrored = ops::narrow(a, last, 1..self.length - half + 1)?;
-                let negative = ops::conjugate(&ops::flip(&mirrored, Some(&[-1]))?)?;
-                ops::real(&spectrum(&ops::concatenate(&[a.clone(), negative], Some(-1))?, TAU)?)
-            }
-        }
+        self.by_complex(a, |direction, signals| {
+            spectrum(signals, if direction == Direction::Forward { -TAU } else { TAU })
+        })
     }
 }

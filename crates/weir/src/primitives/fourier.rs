@@ -23,6 +23,18 @@ fn suits_library(a: &Array) -> bool {
     device::is_on_cuda() && a.size() < 1 << 31 && *IS_FOUND
 }
 
+/// At other lengths cuFFT may transform two real signals as one complex one. The NaNs and the
+/// rounding errors of each would then reach the other.
+fn keeps_real_signals_apart(length: usize) -> bool {
+    let without = |mut rest: usize, factor: usize| {
+        while rest.is_multiple_of(factor) {
+            rest /= factor;
+        }
+        rest
+    };
+    length.is_multiple_of(2) && [2, 3, 5, 7].into_iter().fold(length, without) == 1
+}
+
 /// Takes float32 for [`Direction::ToHalf`], and else complex64.
 #[derive(Clone, Copy)]
 pub(crate) struct Fourier {
@@ -38,6 +50,39 @@ impl Fourier {
 
     fn apply(self, direction: Direction, a: &Array) -> Result<Array> {
         bind(Fourier { direction, ..self }, &[a])
+    }
+
+    /// Any direction, from a `transform` that goes forward or back between complex signals.
+    pub fn by_complex(
+        self,
+        a: &Array,
+        transform: impl Fn(Direction, &Array) -> Result<Array>,
+    ) -> Result<Array> {
+        let (last, half) = (a.ndim() - 1, self.half());
+        match self.direction {
+            Direction::Forward | Direction::Inverse => transform(self.direction, a),
+            Direction::ToHalf => {
+                let whole = transform(Direction::Forward, &ops::astype(a, DType::C64)?)?;
+                ops::narrow(&whole, last, 0..half)
+            }
+            Direction::FromHalf => {
+                let mirrored = ops::narrow(a, last, 1..self.length - half + 1)?;
+                let negative = ops::conjugate(&ops::flip(&mirrored, Some(&[-1]))?)?;
+                let whole = ops::concatenate(&[a.clone(), negative], Some(-1))?;
+                ops::real(&transform(Direction::Inverse, &whole)?)
+            }
+        }
+    }
+
+    fn by_library(self, a: &Array, shape: Shape, dtype: DType) -> Result<Array> {
+        let record = |direction, a: &Array, shape, dtype| {
+            let routine = Routine::Fourier { direction, length: self.length };
+            Array::record(Prim::Routine(routine.into()), &[], &[a], shape, dtype)
+        };
+        if keeps_real_signals_apart(self.length) {
+            return record(self.direction, a, shape, dtype);
+        }
+        self.by_complex(a, |direction, a| record(direction, a, a.shape().into(), DType::C64))
     }
 
     /// How often each frequency of a half spectrum occurs in the whole one.
@@ -59,8 +104,7 @@ impl Linear for Fourier {
         if shape.contains(&0) {
             return ops::zeros(&shape, dtype);
         } else if suits_library(inputs[0]) {
-            let routine = Routine::Fourier { direction: self.direction, length: self.length };
-            return Array::record(Prim::Routine(routine.into()), &[], inputs, shape, dtype);
+            return self.by_library(inputs[0], shape, dtype);
         } else if self.suits_products(inputs[0]) {
             return self.by_products(inputs[0]);
         }
