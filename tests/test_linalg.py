@@ -367,7 +367,7 @@ def test_transforms_of_many_elements(device, rng, shape):
         assert np.linalg.norm(got - expected) <= 2e-6 * np.linalg.norm(expected), name
 
 
-@pytest.mark.parametrize("length", [1, 2, 3, 12, 13, 1031, 4096])
+@pytest.mark.parametrize("length", [1, 2, 3, 12, 13, 400, 1031, 2062, 4096])
 def test_a_transform_depends_on_its_own_signal_alone(device, rng, length):
     z = (rng.standard_normal((20, length, 2)) @ [1, 1j]).astype(np.complex64)
     z[3] = np.nan
@@ -392,7 +392,9 @@ def test_a_length_gives_the_same_bits_after_many_others(device, rng):
 
 
 @pytest.mark.parametrize(
-    "shape", [(3, 64, 64), (2, 130, 130), (1100, 40), (2, 33, 150), (900, 3, 2), (1, 5)], ids=str
+    "shape",
+    [(3, 64, 64), (2, 130, 130), (1100, 40), (2000, 70), (2, 33, 150), (900, 3, 2), (1, 5)],
+    ids=str,
 )
 def test_factors_have_the_same_pivots_and_signs_on_every_device(device, rng, shape):
     a = to_weir(rng.standard_normal(shape), "float64")

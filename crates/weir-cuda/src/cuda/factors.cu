@@ -45,29 +45,49 @@ INLINE void check_pivots(Words in) {
     if (threadIdx.x == 0 && first < count) *faults = in.coordinate(first) + 1;
 }
 
-// A warp factorizes a square on the diagonal, with a lane to a row. A negative pivot leaves a zero.
+// A block factorizes a square on the diagonal, with a warp to a column and a lane to a row. A
+// negative pivot leaves a zero.
 INLINE void cholesky_square(Words in) {
-    __shared__ f64 factor[PANEL][PANEL + 1];
+    __shared__ f64 factor[PANEL][PANEL];
     const Matrix a(in, blockIdx.x);
-    const int width = in.next(), row = threadIdx.x;
-    _Pragma("unroll 8") for (int k = 0; k < width; ++k)
-        factor[row][k] = row < width ? a(row, k) : 1;
-    for (int k = 0; k < width; ++k) {
-        __syncwarp();
-        f64 x = factor[row][k];
-        _Pragma("unroll 8") for (int j = 0; j < k; ++j) x -= factor[row][j] * factor[k][j];
-        const f64 pivot = shuffle(x, k, WARP), root = sqrt(pivot < 0 ? 0 : pivot);
-        factor[row][k] = row == k ? root : x / root;
-        if (row >= k && row < width) a(row, k) = factor[row][k];
+    const u32 row = threadIdx.x, column = threadIdx.y;
+    const bool exists = row >= column && row < blockDim.y;
+    f64 x = exists ? a(row, column) : 1;
+    for (u32 k = 0; k < blockDim.y; ++k) {
+        if (column == k) {
+            const f64 pivot = shuffle(x, k, WARP), root = sqrt(pivot < 0 ? 0 : pivot);
+            factor[k][row] = x = row == k ? root : x / root;
+        }
+        __syncthreads();
+        if (column > k && exists) x -= factor[k][row] * factor[k][column];
     }
+    if (exists) a(row, column) = x;
 }
 
-// A block eliminates a panel in Crout's order, and swaps its rows. `swaps` is a column.
-INLINE void lu_panel(Words in) {
-    const Matrix a(in, blockIdx.x), swaps(in, blockIdx.x);
-    const i64 rows = in.next(), first_row = in.next();
+// A block eliminates a panel in Crout's order, and swaps its rows. `swaps` is a column. Each step
+// waits for memory a dozen times, so a panel that fits is HELD in shared memory.
+template <bool HELD> INLINE void lu_panel(Words in) {
+    extern __shared__ f64 held[];
+    const Matrix stored(in, blockIdx.x), swaps(in, blockIdx.x);
+    typedef typename Choose<HELD, int, i64>::type Row;
+    const Row rows = in.next();
+    const i64 first_row = in.next();
     const int width = in.next(), own = threadIdx.x;
-    const auto reduced = [&](i64 row, int column, int terms) {
+    // An odd spacing spreads a row over the banks.
+    const auto a = [&](Row row, int column) -> f64& {
+        return HELD ? held[column * (rows | 1) + row] : stored(row, column);
+    };
+    const auto move = [&](bool is_back) {
+        for (Row row = own; HELD && row < rows; row += blockDim.x) {
+            _Pragma("unroll 8") for (int k = 0; k < width; ++k) {
+                if (is_back) stored(row, k) = a(row, k);
+                else a(row, k) = stored(row, k);
+            }
+        }
+        __syncthreads();
+    };
+    move(false);
+    const auto reduced = [&](Row row, int column, int terms) {
         f64 x = a(row, column);
         _Pragma("unroll 8") for (int j = 0; j < terms; ++j) x -= a(row, j) * a(j, column);
         return a(row, column) = x;
@@ -75,8 +95,8 @@ INLINE void lu_panel(Words in) {
     for (int k = 0; k < width; ++k) {
         // The pivot is the first of the largest. A NaN neither gains that place nor loses it.
         f64 largest = -1;
-        i64 best = rows;
-        for (i64 row = k + own; row < rows; row += blockDim.x) {
+        Row best = rows;
+        for (Row row = k + own; row < rows; row += blockDim.x) {
             const f64 x = reduced(row, k, k), size = row == k && x != x ? highest<f64>() : fabs(x);
             if (size > largest) largest = size, best = row;
         }
@@ -91,9 +111,10 @@ INLINE void lu_panel(Words in) {
         const f64 pivot = a(k, k);
         if (own > k && own < width) reduced(k, own, k);
         if (pivot != 0)
-            for (i64 row = k + 1 + own; row < rows; row += blockDim.x) a(row, k) /= pivot;
+            for (Row row = k + 1 + own; row < rows; row += blockDim.x) a(row, k) /= pivot;
         __syncthreads();
     }
+    move(true);
 }
 
 // A thread makes a panel's swaps in one of the other columns.

@@ -111,16 +111,17 @@ template <class T, class Fold, class Picks> INLINE void scatter_by_search(Words 
 }
 
 // For assignments: each place's claim becomes the last pick that chooses it, counted from 1. Late
-// picks go first, so that most others see that they have lost.
+// picks go first, so that where places are `crowded` most others can see that they have lost.
 template <class Picks> INLINE void scatter_claims(Words in) {
     const i64 number = in.next() - 1 - (i64)thread_number();
     if (number < 0) return;
     u32* claims = in.address<u32>();
+    const bool crowded = in.next();
     i64 group = number;
     const u32 claim = in.coordinate(group) + 1;
     i64 place = group * in.next();
-    if (Picks::choose(in, number, true, place) && *(volatile u32*)(claims + place) < claim)
-        atomicMax(claims + place, claim);
+    if (!Picks::choose(in, number, true, place)) return;
+    if (!crowded || *(volatile u32*)(claims + place) < claim) atomicMax(claims + place, claim);
 }
 
 // A thread gives one element of the target the update that has claimed its place.

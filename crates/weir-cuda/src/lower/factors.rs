@@ -4,7 +4,7 @@
 
 use super::{Grid, Lowering, MAX_BLOCK};
 use crate::arguments::Arguments;
-use crate::source::File;
+use crate::source::{Body, File};
 use std::ops::Range;
 use weir_ir::kernel::{FAULTS_WORD, Word};
 use weir_ir::routine::{Batch, Part};
@@ -71,8 +71,8 @@ impl Steps<'_, '_> {
         for Range { start, end } in panels(side) {
             let (square, below, width) = (a.at(start, start), a.at(end, start), end - start);
             let mut arguments = Arguments::default();
-            arguments.matrices(&[square]).size(width);
-            self.launch("cholesky_square", self.blocks(1, [WARP, 1]), arguments);
+            arguments.matrices(&[square]);
+            self.launch("cholesky_square", self.blocks(1, [WARP, width]), arguments);
             if end < side {
                 self.substitute(square, below.transposed(), [width, side - end], false);
                 self.subtract([below, below, a.at(end, end)], [side - end; 2], width, true);
@@ -142,12 +142,15 @@ impl Steps<'_, '_> {
 
     /// Leaves both factors of LU in `a`.
     fn eliminate(&mut self, a: Matrices, swaps: Matrices, [rows, columns]: [usize; 2]) {
-        let threads = rows.next_power_of_two().clamp(WARP, MAX_BLOCK);
-        for panel @ Range { start, end } in panels(rows.min(columns)) {
-            let mut arguments = Arguments::default();
-            arguments.matrices(&[a.at(start, start), swaps.at(start, 0)]);
-            arguments.size(rows - start).size(start).size(panel.len());
-            self.launch("lu_panel", self.blocks(1, [threads, 1]), arguments);
+        let (rank, mut end) = (rows.min(columns), 0);
+        while end < rank {
+            let start = end;
+            end += self.eliminate_panel(
+                [a.at(start, start), swaps.at(start, 0)],
+                start,
+                [rows - start, rank - start],
+            );
+            let panel = start..end;
             if columns > panel.len() {
                 let (grid, mut arguments) = self.thread_for_each(&[columns - panel.len()]);
                 arguments.matrices(&[a, swaps]).size(start).size(end);
@@ -157,6 +160,35 @@ impl Steps<'_, '_> {
                 self.take_out(a, a.at(0, end), panel, [rows, columns - end], true);
             }
         }
+    }
+
+    /// Takes as many of `columns` as make a panel, and says how many that is.
+    fn eliminate_panel(
+        &mut self,
+        operands: [Matrices; 2],
+        first_row: usize,
+        [rows, columns]: [usize; 2],
+    ) -> usize {
+        let most = match self.lowering.target.capability() {
+            90 | 100 => 224 << 10,
+            80.. => 96 << 10,
+            _ => 32 << 10,
+        };
+        let bytes = |width: usize| (rows | 1) * width * size_of::<f64>();
+        let held = [PANEL, PANEL / 2]
+            .map(|width| width.min(columns))
+            .into_iter()
+            .find(|&width| bytes(width) <= most);
+        let width = held.unwrap_or(PANEL.min(columns));
+        let mut arguments = Arguments::default();
+        arguments.matrices(&operands).size(rows).size(first_row).size(width);
+        let grid = self.blocks(1, [rows.next_power_of_two().clamp(WARP, MAX_BLOCK), 1]);
+        let body = Body::Template(File::Factors, format!("lu_panel<{}>", held.is_some()));
+        // Each size is a function to load, so there are few of them.
+        let shared_bytes =
+            held.map_or(0, |width| bytes(width).next_power_of_two().clamp(4 << 10, most));
+        self.lowering.launch_sharing(body, grid, shared_bytes, arguments);
+        width
     }
 
     /// Solves for a panel's rows of `x`, and takes them out of the rows below.

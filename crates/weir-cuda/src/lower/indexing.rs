@@ -110,7 +110,8 @@ impl Lowering<'_> {
         check_positions("scatter", count)?;
         let claims = self.zeros(batch * places, DType::U32);
         let mut arguments = Arguments::default();
-        arguments.size(batch * count).word(claims).divisor(count).size(places);
+        arguments.size(batch * count).word(claims).flag(count > 4 * places);
+        arguments.divisor(count).size(places);
         let instance = format!("scatter_claims<{}>", describe_picks(&mut arguments, scatter));
         self.template(File::Indexing, instance, Grid::line(batch * count), arguments);
 

@@ -72,7 +72,7 @@ functions! {
     ] = {
         let size = size.map(|size| count("unique", "size", size)).transpose()?;
         let fill = fill_value.map(|fill| fill.beside(a.dtype())).transpose()?;
-        ops::unique(&a, size, fill.as_ref()).map(|found| {
+        ops::unique_with(&a, size, fill.as_ref(), return_inverse).map(|found| {
             let parts = [found.values, found.first, found.inverse, found.counts].into_iter();
             let wanted = parts.zip([true, return_index, return_inverse, return_counts]);
             OneOr::new(wanted.filter_map(|(part, wanted)| wanted.then_some(part)).collect(), Tuple)

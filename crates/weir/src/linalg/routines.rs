@@ -10,6 +10,9 @@ use weir_cpu::try_share_chunks;
 use weir_ir::{Shape, routine};
 use weir_runtime::HostOp;
 
+/// A GPU gives each column to one warp, which is too slow for longer ones.
+const MOST_GPU_QR_ROWS: usize = 2048;
+
 #[derive(Clone, Copy)]
 pub(super) enum Routine {
     Cholesky,
@@ -35,7 +38,7 @@ impl Routine {
         match self {
             Routine::Cholesky => Some(routine::Routine::Cholesky { side: rows }),
             Routine::Lu => Some(routine::Routine::Lu { rows, columns }),
-            Routine::Qr => Some(routine::Routine::Qr { rows, columns }),
+            Routine::Qr if rows <= MOST_GPU_QR_ROWS => Some(routine::Routine::Qr { rows, columns }),
             _ => None,
         }
     }

@@ -181,6 +181,18 @@ fn narrow_keys(flat: &Array) -> Result<Array> {
 /// The distinct elements. Without a `size`, it waits for their count. With one, there are that
 /// many: the largest are left out, or else `fill` or the smallest is repeated at the end.
 pub fn unique(a: &Array, size: Option<usize>, fill: Option<&Array>) -> Result<Unique> {
+    unique_with(a, size, fill, true)
+}
+
+/// [`unique`], whose `inverse` is zeros unless it is wanted. That part takes as long as all the
+/// others, and a large one would start before it could be dropped.
+#[doc(hidden)]
+pub fn unique_with(
+    a: &Array,
+    size: Option<usize>,
+    fill: Option<&Array>,
+    wants_inverse: bool,
+) -> Result<Unique> {
     let (flat, length) = (ravel(a)?, a.size());
     let fill = match fill {
         Some(fill) if fill.size() == 1 => Some(astype(&ravel(fill)?, a.dtype())?),
@@ -207,7 +219,6 @@ pub fn unique(a: &Array, size: Option<usize>, fill: Option<&Array>) -> Result<Un
         Some(size) => size,
         None => narrow(&group, 0, length - 1..length)?.item()?.to_f64() as usize + 1,
     };
-    let number = |value: usize| Array::scalar(value, DType::U32);
     let bounds = searchsorted(&group, &iota(&[size + 1], DType::U32)?, false)?;
     let starts = narrow(&bounds, 0, 0..size)?;
     let counts = astype(&(narrow(&bounds, 0, 1..size + 1)? - &starts)?, DType::I32)?;
@@ -216,8 +227,10 @@ pub fn unique(a: &Array, size: Option<usize>, fill: Option<&Array>) -> Result<Un
     if let Some(fill) = fill {
         values = select(&counts, &values, &fill)?;
     }
-    let kept_group = minimum(&group, &number(size.clamp(1, length) - 1))?;
-    let inverse =
-        index_assign(&zeros(&[length], DType::U32)?, &[Index::Array(order)], &kept_group)?;
+    let mut inverse = zeros(&[length], DType::U32)?;
+    if wants_inverse {
+        let kept_group = minimum(&group, &Array::scalar(size.clamp(1, length) - 1, DType::U32))?;
+        inverse = index_assign(&inverse, &[Index::Array(order)], &kept_group)?;
+    }
     Ok(Unique { values, first, inverse: reshape_to(&inverse, a.shape())?, counts })
 }

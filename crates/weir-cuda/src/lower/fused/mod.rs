@@ -138,8 +138,7 @@ impl Lowering<'_> {
         let (dims, extent) = (&fused.dims, fused.extent());
         let elements = extent.elements();
         // A block that is this deep in its columns uses whole fetches of what runs down them.
-        let is_deep = extent.inner > 1
-            && Sharing::of(extent).threads >= TILE[1];
+        let is_deep = extent.inner > 1 && Sharing::of(extent).threads >= TILE[1];
         let down = is_deep.then(|| fused.reduced.end - 1);
         for value in &mut fused.values {
             let bytes = elements * value.dtype.size();
