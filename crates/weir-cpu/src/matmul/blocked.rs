@@ -18,7 +18,6 @@ use std::ops::Range;
 /// A step this deep leaves room for wide blocks. One that is the only step may be deeper.
 const GOOD_DEPTH: usize = 320;
 const MAX_DEPTH: usize = 384;
-const PACKED_BYTES: usize = 256 << 10;
 const MAX_COLUMNS: usize = 1024;
 /// With this many results for each worker, they lose little by meeting after every step.
 const ROUND_RESULTS: usize = 1 << 14;
@@ -49,7 +48,7 @@ impl Blocked {
         let steps = if k <= MAX_DEPTH { 1 } else { k.div_ceil(GOOD_DEPTH) };
         // Eight quantized codes fill whole bytes.
         let depth = k.div_ceil(steps).next_multiple_of(8).min(k);
-        let widest = (PACKED_BYTES / (depth * engine.size)).min(MAX_COLUMNS);
+        let widest = (packed_bytes(engine) / (depth * engine.size)).min(MAX_COLUMNS);
         let mut across = n.div_ceil(widest / engine.panel_width * engine.panel_width);
         if batches == 1 && m < n && across > workers {
             // Then no block is packed by two workers.
@@ -88,7 +87,7 @@ impl Blocked {
             band_bytes.max(bytes(depth * engine.panel_width)).max(bytes(2 * ROWS * columns));
         let sums_at = staging_at + staging;
         let scratch_bytes = sums_at + engine.narrow.map_or(0, |_| bytes(rows * columns));
-        let far = batches * m * k * engine.size > 2 * PACKED_BYTES && m.min(BAND) * depth >= 2048;
+        let far = batches * m * k * engine.size > 512 << 10 && m.min(BAND) * depth >= 2048;
         Blocked { depth, round, rows, columns, far, band_at, staging_at, sums_at, scratch_bytes }
     }
 
@@ -183,6 +182,11 @@ impl Blocked {
             }
         }
     }
+}
+
+/// What a packed block may take of the second cache, which is 1 MiB or more where vectors are wide.
+fn packed_bytes(engine: &Engine) -> usize {
+    if engine.lanes * engine.size == 64 { 640 << 10 } else { 256 << 10 }
 }
 
 /// A little more than the depth, so that a band's rows fall in different cache sets.

@@ -134,6 +134,10 @@ unsafe fn sum<V: Vector, const R: usize, const W: usize>(
             let mut across = [zero; W];
             for vector in 0..W {
                 across[vector] = V::load(right.add(vector * V::LANES));
+                // A whole line for each load outruns the processor's own reading ahead.
+                if R >= 4 && size_of::<V>() == 64 {
+                    prefetch(right.add(vector * V::LANES).wrapping_offset(4 * b.row_stride));
+                }
             }
             for row in 0..R {
                 let factor = V::splat(*lefts[row].offset(along));
