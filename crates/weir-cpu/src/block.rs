@@ -1,11 +1,10 @@
 //! Copies of two-dimensional strided blocks: tile loads and stores, broadcasts, and packing.
 
 use crate::number::with_size;
-use crate::simd::vectorized;
 #[cfg(target_arch = "x86_64")]
 use crate::simd::{Isa, prefetch_far, x86};
+use crate::simd::{keep_loop, vectorized};
 use std::array;
-use std::sync::atomic::{Ordering, compiler_fence};
 
 /// Where a block's elements lie. Strides count elements.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -76,8 +75,7 @@ pub unsafe fn copy_bytes(to: *mut u8, from: *const u8, bytes: usize) {
                 let copy = |at| to.add(at).cast::<Line>().write(from.add(at).cast::<Line>().read());
                 for at in (0..last).step_by(size_of::<Line>()) {
                     copy(at);
-                    // Without this, the optimizer makes a call of `memcpy` of the loop.
-                    compiler_fence(Ordering::Release);
+                    keep_loop();
                 }
                 copy(last);
             },

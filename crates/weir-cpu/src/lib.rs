@@ -25,5 +25,5 @@ pub use backend::open;
 pub use chunks::{share_chunks, try_share_chunks};
 pub use matmul::host::{SPARE, add_product};
 pub use pool::{set_thread_count, thread_count};
-pub use simd::vectorized;
+pub use simd::{keep_loop, vectorized};
 pub use system::trim_heap;

@@ -1,7 +1,7 @@
 //! Loops that combine elements, in orders that follow from their counts alone.
 
 use crate::number::Number;
-use crate::simd::vectorized;
+use crate::simd::{keep_loop, vectorized};
 use weir_ir::{DType, ReduceOp};
 
 /// A way to combine two elements.
@@ -172,6 +172,7 @@ unsafe fn rows<T: Number, C: Combine<T>>(
                         for lane in 0..LANES {
                             lanes[lane] = C::combine(lanes[lane], chunk[lane]);
                         }
+                        keep_loop();
                     }
                     for half in [8, 4, 2, 1] {
                         for lane in 0..half {

@@ -3,11 +3,10 @@
 use super::phase::{Cursor, Piece};
 use crate::block::Block;
 use crate::number::Number;
-use crate::simd::{Vector, Widen, prefetch, with_vectors};
+use crate::simd::{Vector, Widen, keep_loop, prefetch, with_vectors};
 use half::{bf16, f16};
 use std::array;
 use std::ops::Range;
-use std::sync::atomic::{Ordering, compiler_fence};
 use weir_ir::DType;
 
 /// Some pieces of the patches of `count` places. Each loop leaves its cursor past those.
@@ -145,8 +144,7 @@ unsafe fn fill<V: Vector>(to: *mut V::Element, length: usize, make: impl Fn(usiz
     while at < length {
         // SAFETY: the caller's promise.
         unsafe { make(at).store(to.add(at)) };
-        // Without this, the optimizer makes slow calls of `memcpy` and `memset` of short loops.
-        compiler_fence(Ordering::Release);
+        keep_loop();
         at += V::LANES;
     }
 }

@@ -11,7 +11,8 @@ mod vector;
 #[cfg(target_arch = "x86_64")]
 pub mod x86;
 
-use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
+use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::{AtomicU8, compiler_fence};
 pub use vector::{Portable, Vector, Widen};
 use weir_ir::{Result, invalid};
 
@@ -82,6 +83,13 @@ pub fn vectorized<R>(body: impl FnOnce() -> R) -> R {
         Isa::Avx2 => unsafe { x86::with_avx2(body) },
         Isa::Baseline => with_baseline(body),
     }
+}
+
+/// Goes in a loop whose body is vectors already. The optimizer would otherwise make it a call of
+/// `memcpy` or `memset` or, with AVX-512, run its rounds abreast by gathers and scatters.
+#[inline(always)]
+pub fn keep_loop() {
+    compiler_fence(Release);
 }
 
 /// Out of line, so that the dispatch in front of it saves no registers.

@@ -6,7 +6,7 @@ use crate::linalg::Triangle;
 use crate::{Error, Result};
 use std::array;
 use std::ops::Range;
-use weir_cpu::vectorized;
+use weir_cpu::{keep_loop, vectorized};
 
 fn panels(length: usize) -> impl DoubleEndedIterator<Item = Range<usize>> {
     (0..length).step_by(PANEL).map(move |start| start..length.min(start + PANEL))
@@ -171,6 +171,7 @@ impl Substitution {
                     x[k] = known;
                     for (row, factor) in x[later.clone()].iter_mut().zip(&column[later]) {
                         *row = array::from_fn(|j| row[j] - known[j] * factor);
+                        keep_loop();
                     }
                 }
             },
