@@ -110,3 +110,18 @@ def test_columns_that_are_contiguous_reduce_as_those_of_a_copy(device, rng, shap
         got, again = (np.array(getattr(mx, name)(a, -2)) for a in (view, copy))
         assert_close(mx.array(got), getattr(np, name)(host.astype(float), -1), note=name)
         assert np.nan_to_num(got).tobytes() == np.nan_to_num(again).tobytes(), name
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "int32"])
+@pytest.mark.parametrize("length", [1025, 4096, 9001])
+def test_a_column_meets_long_rows(device, rng, length, dtype):
+    shapes = [(3, 11, length), (3, 11, 1), (11, 1), (length,)]
+    hosts = [rng.integers(-6, 7, shape).astype(dtype) for shape in shapes]
+    for function in (
+        lambda m, a, column, other, row: column * row,
+        lambda m, a, column, other, row: (column + other) * a - other,
+        lambda m, a, column, other, row: m.where(column > 0, other, a),
+        lambda m, a, column, other, row: m.arange(length) < column + other,
+        lambda m, a, column, other, row: m.broadcast_to(column * other + 1, a.shape) * 2,
+    ):
+        np.testing.assert_array_equal(function(mx, *map(mx.array, hosts)), function(np, *hosts))

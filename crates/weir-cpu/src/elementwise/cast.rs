@@ -2,6 +2,9 @@
 
 use super::{Loop, elements};
 use crate::number::{Number, narrow_bf16, round_bf16, widen_bf16, with_type};
+use crate::simd::Isa;
+#[cfg(target_arch = "x86_64")]
+use crate::simd::x86;
 use half::f16;
 use num_complex::Complex32;
 use weir_ir::DType::{self, *};
@@ -82,11 +85,14 @@ unsafe fn through_f16<From: ViaF16, To: ViaF16>(
     count: usize,
 ) {
     let (to, from) = (out.cast::<To>(), source.cast::<From>());
-    let done = match crate::simd::Isa::current() {
-        crate::simd::Isa::Baseline => 0,
-        // SAFETY: the contract of `Loop`, and the processor has AVX2.
+    let done = match Isa::current() {
+        Isa::Baseline => 0,
+        // SAFETY: the contract of `Loop`, and the processor has these instructions.
         #[cfg(target_arch = "x86_64")]
-        _ => unsafe { crate::simd::x86::convert_f16(to, from, count) },
+        Isa::Avx512 if count.is_multiple_of(16) => unsafe { x86::convert_f16x16(to, from, count) },
+        // SAFETY: as above.
+        #[cfg(target_arch = "x86_64")]
+        _ => unsafe { x86::convert_f16x8(to, from, count) },
     };
     for index in done..count {
         // SAFETY: the contract of `Loop`.

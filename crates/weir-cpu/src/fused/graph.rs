@@ -154,6 +154,8 @@ impl Builder<'_> {
                 return self.widened(node, dtype);
             }
             Op::Load(ref access) => {
+                let is_scalar = level == Level::Element && self.grid.sees_one_element(access);
+                let level = if is_scalar { Level::Uniform } else { level };
                 let node = self.leaf(Source::Load, access, level);
                 return self.widened(node, dtype);
             }
@@ -226,8 +228,9 @@ impl Builder<'_> {
             return None;
         };
         let [a, b, c] = [a, b, other].map(|value| self.computed(value));
-        let hoisted = self.graph.nodes[self.computed(inner)].constant;
-        if hoisted || self.reads[inner as usize] > 1 || self.paired[inner as usize] {
+        let Node { constant, level, .. } = self.graph.nodes[self.computed(inner)];
+        let is_cheaper_apart = constant || level < Level::Element;
+        if is_cheaper_apart || self.reads[inner as usize] > 1 || self.paired[inner as usize] {
             return None;
         }
         let turned = self.is_scalar(a);

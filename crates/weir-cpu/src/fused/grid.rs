@@ -2,7 +2,7 @@
 
 use crate::layout::Tile;
 use std::ops::Range;
-use weir_ir::kernel::{Extent, Fused, Level, Op, Value};
+use weir_ir::kernel::{Access, Extent, Fused, Level, Op, Value};
 use weir_ir::shape::element_count;
 
 /// The most elements in a usual tile: a few registers of this size fit the first cache. A long row
@@ -160,6 +160,11 @@ impl Grid {
     /// Whether a tile sees only one of the reduction's rows, whose values are then scalars.
     pub fn rows_are_scalars(&self) -> bool {
         self.first().rows.length == 1
+    }
+
+    /// Whether each tile finds just one element in a load, which is then a scalar to it.
+    pub fn sees_one_element(&self, load: &Access) -> bool {
+        self.sweep == Sweep::Tiles && self.columns > TILE && load.strides.last() == Some(&0)
     }
 
     /// The first tile. No other is larger.

@@ -147,7 +147,7 @@ impl<'a> Worker<'a> {
         let tile = match step.level {
             Level::Element => place.elements,
             Level::Row => place.rows,
-            Level::Uniform => Tile::run(0, 1),
+            Level::Uniform => Tile::run(place.elements.start, 1),
         };
         let along = if step.kept { place.along * size } else { 0 };
         let register = self.scratch.wrapping_add(step.register + along);

@@ -81,29 +81,38 @@ widen!(bf16 => F32x16, |from| {
     _mm512_castsi512_ps(_mm512_slli_epi32::<16>(words))
 });
 
-/// Converts `count` elements between `f16` and `f32`, eight at a time, and returns how many it
-/// did. With `f32` on both sides it rounds to `f16` and back.
-///
-/// # Safety
-/// The processor has AVX2, and both ranges are valid.
-#[target_feature(enable = "avx2,f16c")]
-pub unsafe fn convert_f16<From, To>(to: *mut To, from: *const From, count: usize) -> usize {
-    for start in (0..count / 8).map(|vector| vector * 8) {
-        // SAFETY: the caller's promise.
-        unsafe {
-            let (to, from) = (to.add(start), from.add(start));
-            let halves = match size_of::<From>() {
-                2 => _mm_loadu_si128(from.cast()),
-                _ => _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(_mm256_loadu_ps(from.cast())),
-            };
-            match size_of::<To>() {
-                2 => _mm_storeu_si128(to.cast(), halves),
-                _ => _mm256_storeu_ps(to.cast(), _mm256_cvtph_ps(halves)),
+macro_rules! convert_f16 {
+    ($name:ident, $features:literal, $lanes:literal, $load_halves:ident, $store_halves:ident,
+        $load:ident, $store:ident, $narrow:ident, $widen:ident) => {
+        /// Converts the whole vectors of `count` elements between `f16` and `f32`, and returns how
+        /// many elements that was. With `f32` on both sides it rounds to `f16` and back.
+        ///
+        /// # Safety
+        /// The processor has these instructions, and both ranges are valid.
+        #[target_feature(enable = $features)]
+        pub unsafe fn $name<From, To>(to: *mut To, from: *const From, count: usize) -> usize {
+            for start in (0..count / $lanes).map(|vector| vector * $lanes) {
+                // SAFETY: the caller's promise.
+                unsafe {
+                    let (to, from) = (to.add(start), from.add(start));
+                    let halves = match size_of::<From>() {
+                        2 => $load_halves(from.cast()),
+                        _ => $narrow::<_MM_FROUND_TO_NEAREST_INT>($load(from.cast())),
+                    };
+                    match size_of::<To>() {
+                        2 => $store_halves(to.cast(), halves),
+                        _ => $store(to.cast(), $widen(halves)),
+                    }
+                }
             }
+            count / $lanes * $lanes
         }
-    }
-    count / 8 * 8
+    };
 }
+convert_f16! { convert_f16x8, "avx2,f16c", 8, _mm_loadu_si128, _mm_storeu_si128,
+_mm256_loadu_ps, _mm256_storeu_ps, _mm256_cvtps_ph, _mm256_cvtph_ps }
+convert_f16! { convert_f16x16, "avx512f", 16, _mm256_loadu_si256, _mm256_storeu_si256,
+_mm512_loadu_ps, _mm512_storeu_ps, _mm512_cvtps_ph, _mm512_cvtph_ps }
 
 /// Transposes eight rows of eight 32-bit elements.
 ///

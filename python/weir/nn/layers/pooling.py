@@ -137,9 +137,9 @@ class _AvgPool(_Pool):
         if windows := self._windows(x):
             return mx.mean(*windows)
         dtype = x.dtype if mx.issubdtype(x.dtype, mx.inexact) else mx.float32
-        x = x.astype(mx.float32 if dtype.size < 4 else dtype)
+        wide = mx.float32 if dtype.size < 4 else dtype
         for axis in range(self._rank):
-            x = reduce(mx.add, self._shifts(x, axis))
+            x = reduce(mx.add, (shift.astype(wide) for shift in self._shifts(x, axis)))
         return (x / math.prod(self._kernel_size)).astype(dtype)
 
 
