@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import weir.core as mx
+from switches import on_wgpu
 
 ROWS, COLUMNS = 1300, 1100
 
@@ -36,6 +37,8 @@ def test_a_batch_with_an_addend(device, rng):
 
 @pytest.mark.parametrize("powers", [(0, 0), (-12, 12), (-18, -17), (-36, 30), (-21, -21), (17, 17)])
 def test_positive_and_badly_scaled_operands(device, rng, powers):
+    if on_wgpu() and sum(powers) < -38:
+        pytest.skip("a Vulkan or Metal driver may flush subnormal results to zero")
     a, b = (rng.uniform(0.5, 1, shape) for shape in [(ROWS, 128), (128, COLUMNS)])
     a[::3] *= 10.0 ** powers[0]
     b[:, ::5] *= 10.0 ** powers[1]
