@@ -205,7 +205,7 @@ def test_numbers_that_are_not_finite_reach_only_their_own_sums(rng, operand, val
 
 
 def test_large_numbers_do_not_overflow_on_the_way():
-    x, w = np.full((2, 8, 8, 16), 3e38), np.full((16, 3, 3, 16), 2.0**-10)
+    x, w = np.full((2, 8, 8, 32), 3e38), np.full((32, 3, 3, 32), 2.0**-10)
     cotangent = np.full(x.shape, 2.0**-10)
     out, _, dx, dw = reference(x, w, lambda _: cotangent, padding=1)
     for got, want in zip(cpu_layer(x, w, cotangent), [out, dx, dw], strict=True):

@@ -23,7 +23,8 @@ pub fn prepare(kernel: Convolve) -> Result<Box<dyn Prepared>> {
         .zip(Loops::new(kernel.dtype))
         .ok_or_else(|| undefined("Convolve", kernel.dtype))?;
     let workers = pool::workers_for(kernel.convolution.products() / engine.lanes);
-    let transforms = Transforms::new(kernel.dtype).filter(|_| winograd::pays(&kernel.convolution));
+    let transforms =
+        Transforms::new(kernel.dtype).filter(|_| winograd::pays(&kernel.convolution, &engine));
     Ok(match (kernel.convolution.result, transforms) {
         (Role::Weights, None) => Box::new(weights::Gradient::new(kernel, engine, loops, workers)),
         (Role::Weights, Some(transforms)) => {

@@ -30,7 +30,7 @@ const PLANE: usize = HEIGHT * WIDTH + 16;
 const PLANES: usize = 16;
 
 /// Whether the method applies, and saves more than its transforms cost.
-pub fn pays(convolution: &Convolution) -> bool {
+pub fn pays(convolution: &Convolution, engine: &Engine) -> bool {
     let Convolution { batch, channels, features, axes: [deep, down, across], .. } = *convolution;
     let fits = |axis: Axis| (axis.taps, axis.stride, axis.dilation) == (3, 1, 1);
     let role = if convolution.result == Role::Input { Role::Input } else { Role::Output };
@@ -39,6 +39,8 @@ pub fn pays(convolution: &Convolution) -> bool {
         && fits(down)
         && fits(across)
         && channels.min(features) >= 8
+        // The weights' gradient transforms both operands, which one vector does not make up for.
+        && (convolution.result != Role::Weights || channels > engine.lanes)
         && tiles >= 16
         // Odd lengths leave some places of their tiles unused.
         && 5 * tiles <= 2 * batch * convolution.places(role)
