@@ -36,8 +36,8 @@ CASES = {
     "float16": Case((2560, 4096), "float16"),
     "stepped": Case((2560, 8192), view=lambda a: a[:, ::2]),
 }
-#: The smaller arrays fit the last cache, which is worth up to 5 times. A square law gives 100.
-MOST_GROWTH = 60
+#: Ten times the work may take longer than ten times, since the smaller arrays fit a cache.
+MOST_GROWTH = 40
 
 UNARY = """abs arccos arccosh arcsin arcsinh arctan arctanh ceil cos cosh count_nonzero diff erf
     erfinv exp expm1 floor isfinite isinf isnan log log10 log1p log2 logical_not nan_to_num negative
