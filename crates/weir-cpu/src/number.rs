@@ -159,6 +159,14 @@ macro_rules! with_type {
         $crate::number::with_type!(@ $dtype, $T, $body, Bool | U8 => u8, U16 => u16, U32 => u32, U64 => u64,
             I8 => i8, I16 => i16, I32 => i32, I64 => i64)
     };
+    // The integers that an `f64` holds exactly, and the others.
+    (short $dtype:expr, |$T:ident| $body:expr) => {
+        $crate::number::with_type!(@ $dtype, $T, $body, Bool | U8 => u8, U16 => u16, U32 => u32, I8 => i8,
+            I16 => i16, I32 => i32)
+    };
+    (long $dtype:expr, |$T:ident| $body:expr) => {
+        $crate::number::with_type!(@ $dtype, $T, $body, U64 => u64, I64 => i64)
+    };
     // For ops whose bits do not depend on the sign.
     (unsigned $dtype:expr, |$T:ident| $body:expr) => {
         $crate::number::with_type!(@ $dtype, $T, $body, Bool | U8 | I8 => u8, U16 | I16 => u16, U32 | I32 => u32,

@@ -58,11 +58,17 @@ fn for_integer(op: BinaryOp, dtype: DType) -> Option<Loop> {
         BinaryOp::Xor => typed!(unsigned, dtype, |a, b: T| a ^ b),
         BinaryOp::Shl => typed!(unsigned, dtype, |a, b: T| a.unbounded_shl(shift_count(b))),
         BinaryOp::Shr => typed!(integer, dtype, |a, b: T| a.unbounded_shr(shift_count(b))),
-        BinaryOp::FloorDiv => with_type!(integer dtype, |T| elements!(plain |a: T, b: T| match b {
+        BinaryOp::FloorDiv if dtype.size() <= 4 => {
+            typed!(short, dtype, |a, b: T| short_quotient(a.into(), b.into()) as T)
+        }
+        BinaryOp::Rem if dtype.size() <= 4 => typed!(short, dtype, |a, b: T| {
+            a.wrapping_sub(b.wrapping_mul(short_quotient(a.into(), b.into()) as T))
+        }),
+        BinaryOp::FloorDiv => with_type!(long dtype, |T| elements!(plain |a: T, b: T| match b {
             0 => 0,
             _ => a.wrapping_div(b) - T::from(overshoots(a.wrapping_rem(b), b)),
         })),
-        BinaryOp::Rem => with_type!(integer dtype, |T| elements!(plain |a: T, b: T| match b {
+        BinaryOp::Rem => with_type!(long dtype, |T| elements!(plain |a: T, b: T| match b {
             0 => a,
             _ => a.wrapping_rem(b) + if overshoots(a.wrapping_rem(b), b) { b } else { 0 },
         })),
@@ -77,6 +83,14 @@ fn for_integer(op: BinaryOp, dtype: DType) -> Option<Loop> {
 #[inline(always)]
 fn shift_count(count: impl TryInto<u32>) -> u32 {
     count.try_into().unwrap_or(u32::MAX)
+}
+
+/// The low bits of a floored quotient of integers of up to 32 bits, or 0 for a divisor of 0. Only
+/// floats are divided in vectors, and in `f64` no such quotient rounds up to a whole number.
+#[inline(always)]
+fn short_quotient(a: f64, b: f64) -> u32 {
+    let quotient = if b == 0.0 { 0.0 } else { (a / b).floor() };
+    (quotient + double::ROUNDER).to_bits() as u32
 }
 
 /// Whether truncating division, which left this remainder, rounded up.

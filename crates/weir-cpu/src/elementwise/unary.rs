@@ -3,6 +3,7 @@
 use super::{Loop, elements, with_fallback};
 use crate::math::{complex, double, single};
 use crate::number::with_type;
+use crate::simd::vectorized;
 use num_complex::Complex32;
 use weir_ir::{DType, Kind, UnaryOp};
 
@@ -44,6 +45,37 @@ fn exact(op: UnaryOp, dtype: DType) -> Option<Loop> {
     })
 }
 
+/// Zeros, subnormals and the like take most of a logarithm's time, so a tile without any has a
+/// loop of its own. Both give the same bits.
+macro_rules! logarithm {
+    ($base:path) => {
+        |out, a, b, c, count| {
+            // SAFETY: the contract of `Loop`.
+            let body = match unsafe { are_positive_and_normal(a.cast(), count) } {
+                true => elements!(|x: f32| $base(single::split_log(x))),
+                false => elements!(|x: f32| single::log_in($base, x)),
+            };
+            // SAFETY: as above.
+            unsafe { body(out, a, b, c, count) }
+        }
+    };
+}
+
+unsafe fn are_positive_and_normal(values: *const f32, count: usize) -> bool {
+    let above_least = |x: f32| x.to_bits().wrapping_sub(f32::MIN_POSITIVE.to_bits());
+    vectorized(
+        #[inline(always)]
+        move || {
+            let mut highest = 0;
+            for index in 0..count {
+                // SAFETY: the caller has `count` values.
+                highest = highest.max(above_least(unsafe { values.add(index).read_unaligned() }));
+            }
+            highest <= above_least(f32::MAX)
+        },
+    )
+}
+
 fn for_f32(op: UnaryOp) -> Option<Loop> {
     Some(match op {
         UnaryOp::Sign => elements!(|x: f32| single::sign(x)),
@@ -52,9 +84,9 @@ fn for_f32(op: UnaryOp) -> Option<Loop> {
         UnaryOp::ErfInv => elements!(|x: f32| single::erfinv(x)),
         UnaryOp::Sigmoid => elements!(|x: f32| single::sigmoid(x)),
         UnaryOp::Exp => elements!(|x: f32| single::exp(x)),
-        UnaryOp::Log => elements!(|x: f32| single::log(x)),
-        UnaryOp::Log2 => elements!(|x: f32| single::log2(x)),
-        UnaryOp::Log10 => elements!(|x: f32| single::log10(x)),
+        UnaryOp::Log => logarithm!(single::base_e),
+        UnaryOp::Log2 => logarithm!(single::base_2),
+        UnaryOp::Log10 => logarithm!(single::base_10),
         UnaryOp::Log1p => elements!(|x: f32| single::log1p(x)),
         UnaryOp::Sin => with_fallback!(|x| single::sin(x), f64::from(x).sin() as f32),
         UnaryOp::Cos => with_fallback!(|x| single::cos(x), f64::from(x).cos() as f32),

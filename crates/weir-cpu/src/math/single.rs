@@ -72,36 +72,45 @@ pub fn cosh(x: f32) -> f32 {
     half + 0.25 / half
 }
 
-/// `(n, log(m))` with `x = 2^n * m` and `m` near 1, for a positive finite `x`.
+/// `(n, log(m))` with `x = 2^n * m` and `m` near 1, for a positive normal `x`.
 #[inline(always)]
-fn split_log(x: f32) -> (f32, f32) {
-    let subnormal = x < f32::MIN_POSITIVE;
-    let bits = (if subnormal { x * (1 << 23) as f32 } else { x }).to_bits() as i32;
+pub fn split_log(x: f32) -> (f32, f32) {
+    let bits = x.to_bits() as i32;
     let power = bits.wrapping_sub(std::f32::consts::FRAC_1_SQRT_2.to_bits() as i32) >> 23;
     let f = f32::from_bits(bits.wrapping_sub(power << 23) as u32) - 1.0;
     // log(1 + f) = 2 * atanh(s), and 2 * s = f - s * f.
     let s = f / (2.0 + f);
     let series = polynomial(s * s, [2.0 / 3.0, 2.0 / 5.0, 2.0 / 7.0, 2.0 / 9.0]);
-    let power = power - if subnormal { 23 } else { 0 };
     (power as f32, s.mul_add((s * s).mul_add(series, -f), f))
 }
 
+/// These join the parts from [`split_log`] into a logarithm.
 #[inline(always)]
-pub fn log(x: f32) -> f32 {
-    let (power, rest) = split_log(x);
-    log_edges(x, power.mul_add(LN_2, power.mul_add(LN_2_REST, rest)))
+pub fn base_e((power, rest): (f32, f32)) -> f32 {
+    power.mul_add(LN_2, power.mul_add(LN_2_REST, rest))
 }
 
 #[inline(always)]
-pub fn log2(x: f32) -> f32 {
-    let (power, rest) = split_log(x);
-    log_edges(x, rest.mul_add(LOG2_E, power))
+pub fn base_2((power, rest): (f32, f32)) -> f32 {
+    rest.mul_add(LOG2_E, power)
 }
 
 #[inline(always)]
-pub fn log10(x: f32) -> f32 {
-    let (power, rest) = split_log(x);
-    log_edges(x, power.mul_add(LOG10_2, rest.mul_add(LOG10_E, power * LOG10_2_REST)))
+pub fn base_10((power, rest): (f32, f32)) -> f32 {
+    power.mul_add(LOG10_2, rest.mul_add(LOG10_E, power * LOG10_2_REST))
+}
+
+/// The logarithm of any number.
+#[inline(always)]
+pub fn log_in(base: impl Fn((f32, f32)) -> f32, x: f32) -> f32 {
+    let subnormal = x < f32::MIN_POSITIVE;
+    let (power, rest) = split_log(if subnormal { x * (1 << 23) as f32 } else { x });
+    log_edges(x, base((power - if subnormal { 23.0 } else { 0.0 }, rest)))
+}
+
+#[inline(always)]
+fn log(x: f32) -> f32 {
+    log_in(base_e, x)
 }
 
 /// The cheap forms of [`pow`], for the exponents that have one. They have the same bits.

@@ -103,6 +103,24 @@ fn float_functions_are_accurate() {
 }
 
 #[test]
+fn a_logarithm_is_the_same_beside_any_neighbour() {
+    let least = f64::from(f32::MIN_POSITIVE);
+    let mut usual = samples(DType::F32, 40);
+    usual.retain(|&x| x >= least && x.is_finite());
+    usual.extend([least, f32::MAX.into()]);
+    let functions = [f64::ln, f64::log2, f64::log10];
+    for (op, exact) in [UnaryOp::Log, UnaryOp::Log2, UnaryOp::Log10].into_iter().zip(functions) {
+        let alone = run_floats(Op::Unary(op, 0), DType::F32, &[&usual]);
+        for odd in [0.0, -0.0, -1.0, least / 2.0, f64::INFINITY, f64::NAN] {
+            let inputs = [&usual[..], &[odd]].concat();
+            let found = run_floats(Op::Unary(op, 0), DType::F32, &[&inputs]);
+            assert_eq!(found[..usual.len()], alone, "{op:?} beside {odd}");
+            assert!(close(found[usual.len()], exact(odd), DType::F32), "{op:?}({odd})");
+        }
+    }
+}
+
+#[test]
 fn erfinv_inverts_erf() {
     for (dtype, tolerance) in [(DType::F32, 5e-7), (DType::F64, 2e-15)] {
         let inputs = samples(dtype, 3000);
@@ -172,8 +190,8 @@ fn integer_pairs_follow_their_definitions() {
     for dtype in DType::ALL.into_iter().filter(|dtype| dtype.is_integer()) {
         let wrap = |value: i128, dtype| Scalar::from_bits(Scalar::Int(value).to_bits(dtype), dtype);
         let top = 1 << (8 * dtype.size() - 1);
-        let values =
-            [0, 1, 2, 7, 9, 33, 64, -1, -2, -7, top, top - 1].map(|value| wrap(value, dtype));
+        let values = [0, 1, 2, 7, 9, 33, 64, -1, -2, -7, top, top - 1, top - 2, top + 1]
+            .map(|value| wrap(value, dtype));
         let (a, b): (Vec<_>, Vec<_>) = values.iter().flat_map(|&a| values.map(|b| (a, b))).unzip();
         for (op, exact) in functions {
             let found = run(Op::Binary(op, 0, 1), dtype, &[&a, &b], op.result(dtype));
