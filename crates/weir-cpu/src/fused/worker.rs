@@ -310,8 +310,11 @@ unsafe fn reduce_chunks(reducer: Reducer, size: usize, out: *mut u8, from: *mut 
 
 /// Reduces each run of a part of a column, one element after another, with many runs abreast.
 unsafe fn reduce_runs(reducer: Reducer, size: usize, out: *mut u8, from: *mut u8, length: usize) {
-    let mut buffer = MaybeUninit::<[u64; TILE]>::uninit();
-    let (steps, whole) = (buffer.as_mut_ptr().cast::<u8>(), length / RUN);
+    /// Vectors that straddle cache lines are slow to store and to load back.
+    #[repr(align(64))]
+    struct Lines(MaybeUninit<[u64; TILE]>);
+    let mut buffer = Lines(MaybeUninit::uninit());
+    let (steps, whole) = (buffer.0.as_mut_ptr().cast::<u8>(), length / RUN);
     let reduce = |first: usize, count: usize, length: usize| {
         let runs = Block::rows(from, RUN).at(first, 0, size);
         // SAFETY: `from` holds these runs, the buffer has room for them, and `out` for their results.
