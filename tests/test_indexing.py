@@ -141,7 +141,7 @@ def test_a_slice_keeps_its_values_when_it_is_used_after_a_write(device, rng, wri
     assert (a == -1).all()
 
 
-@pytest.mark.parametrize("share", [0, 0.3, 1])
+@pytest.mark.parametrize("share", [0, 0.005, 0.3, 1])
 def test_a_large_mask_reads_in_order(device, rng, share):
     data = rng.uniform(size=(150, 131)).astype(np.float32)
     a = mx.array(data)

@@ -120,14 +120,32 @@ fn true_places(flags: &Array, dtype: DType) -> Result<Array> {
     }
     let flags = astype(flags, DType::U8)?.read()?;
     let flags = flags.bytes();
-    let count = flags.iter().filter(|&&flag| flag != 0).count();
+    // Counted in bytes, which vectorizes far better than in words.
+    let count_of = |run: &[u8]| run.iter().map(|&flag| u8::from(flag != 0)).sum::<u8>();
+    let count = flags.chunks(128).map(|run| usize::from(count_of(run))).sum();
     Array::from_writer(&[count], dtype, |memory| {
-        let places = (0..flags.len()).filter(|&place| flags[place] != 0);
-        for (slot, place) in memory.chunks_exact_mut(dtype.size()).zip(places) {
-            slot.copy_from_slice(&place.to_le_bytes()[..slot.len()]);
+        match dtype.size() {
+            4 => write_places(flags, memory, |place| (place as u32).to_le_bytes()),
+            _ => write_places(flags, memory, |place| (place as u64).to_le_bytes()),
         }
         Ok(())
     })
+}
+
+/// Every place is written, and only a true one is kept: a branch on each would be mispredicted.
+fn write_places<const N: usize>(flags: &[u8], out: &mut [u8], encode: impl Fn(usize) -> [u8; N]) {
+    const RUN: usize = 64;
+    let (slots, mut next) = (out.as_chunks_mut().0, 0);
+    for (start, run) in (0..).step_by(RUN).zip(flags.chunks(RUN)) {
+        if run.iter().fold(0, |any, flag| any | flag) == 0 {
+            continue;
+        }
+        for (offset, &flag) in run.iter().enumerate() {
+            let Some(slot) = slots.get_mut(next) else { return };
+            *slot = encode(start + offset);
+            next += usize::from(flag != 0);
+        }
+    }
 }
 
 /// For each axis, the positions of the elements that are not 0. It waits for their count.
