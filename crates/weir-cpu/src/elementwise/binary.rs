@@ -58,25 +58,31 @@ fn for_integer(op: BinaryOp, dtype: DType) -> Option<Loop> {
         BinaryOp::Xor => typed!(unsigned, dtype, |a, b: T| a ^ b),
         BinaryOp::Shl => typed!(unsigned, dtype, |a, b: T| a.unbounded_shl(shift_count(b))),
         BinaryOp::Shr => typed!(integer, dtype, |a, b: T| a.unbounded_shr(shift_count(b))),
-        BinaryOp::FloorDiv if dtype.size() <= 4 => {
-            typed!(short, dtype, |a, b: T| short_quotient(a.into(), b.into()) as T)
-        }
-        BinaryOp::Rem if dtype.size() <= 4 => typed!(short, dtype, |a, b: T| {
-            a.wrapping_sub(b.wrapping_mul(short_quotient(a.into(), b.into()) as T))
-        }),
-        BinaryOp::FloorDiv => with_type!(long dtype, |T| elements!(plain |a: T, b: T| match b {
-            0 => 0,
-            _ => a.wrapping_div(b) - T::from(overshoots(a.wrapping_rem(b), b)),
-        })),
-        BinaryOp::Rem => with_type!(long dtype, |T| elements!(plain |a: T, b: T| match b {
-            0 => a,
-            _ => a.wrapping_rem(b) + if overshoots(a.wrapping_rem(b), b) { b } else { 0 },
-        })),
+        BinaryOp::FloorDiv => floor_divide(dtype),
+        BinaryOp::Rem => remainder(dtype),
         BinaryOp::Pow => with_type!(integer dtype, |T| elements!(plain |a: T, b: T| {
             u64::try_from(i128::from(b)).map_or(0, |exponent| power(a, exponent))
         })),
         _ => None,
     }
+}
+
+fn floor_divide(dtype: DType) -> Option<Loop> {
+    let short = typed!(short, dtype, |a, b: T| short_quotient(a.into(), b.into()) as T);
+    short.or(with_type!(long dtype, |T| elements!(plain |a: T, b: T| match b {
+        0 => 0,
+        _ => a.wrapping_div(b) - T::from(overshoots(a.wrapping_rem(b), b)),
+    })))
+}
+
+fn remainder(dtype: DType) -> Option<Loop> {
+    let short = typed!(short, dtype, |a, b: T| {
+        a.wrapping_sub(b.wrapping_mul(short_quotient(a.into(), b.into()) as T))
+    });
+    short.or(with_type!(long dtype, |T| elements!(plain |a: T, b: T| match b {
+        0 => a,
+        _ => a.wrapping_rem(b) + if overshoots(a.wrapping_rem(b), b) { b } else { 0 },
+    })))
 }
 
 /// A negative count is as far outside the width as a huge one.
