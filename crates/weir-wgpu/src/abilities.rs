@@ -13,4 +13,26 @@ pub struct Abilities {
     pub subgroup: usize,
     /// Whether division and square roots are approximate, and `fma` is there to refine them.
     pub approximates: bool,
+    /// The memory that a workgroup may have.
+    pub workgroup_bytes: usize,
+    pub matrices: Option<Matrices>,
+}
+
+/// Square cooperative matrices of float16, with sums in float32.
+#[derive(Clone, Copy, Debug)]
+pub struct Matrices {
+    /// 8 or 16.
+    pub size: usize,
+    /// The fewest and the most threads in the subgroup that holds one.
+    pub lanes: [usize; 2],
+    pub language: Language,
+}
+
+/// What a shader's matrix operations become.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Language {
+    SpirV,
+    Metal,
+    /// Plain arithmetic, for tests.
+    Emulated,
 }

@@ -1,6 +1,6 @@
 //! Finds a GPU, and what it offers.
 
-use crate::abilities::Abilities;
+use crate::abilities::{Abilities, Language, Matrices};
 use crate::context::Context;
 use crate::device::Device;
 use pollster::block_on;
@@ -10,6 +10,10 @@ use wgpu::{Backends, DeviceType, Features, Limits};
 
 /// The unit of a buffer's size.
 const PAGE: usize = 2 << 20;
+
+const SUBGROUPS: Features = Features::SUBGROUP.union(Features::SUBGROUP_BARRIER);
+const MATRICES: Features =
+    SUBGROUPS.union(Features::SHADER_F16).union(Features::EXPERIMENTAL_COOPERATIVE_MATRIX);
 
 /// A GPU that has been found but not opened.
 pub struct Adapter(wgpu::Adapter);
@@ -42,17 +46,33 @@ impl Adapter {
 
     pub(crate) fn device(&self) -> Result<Device> {
         let mut features = self.0.features() & (Features::SUBGROUP | Features::IMMEDIATES);
-        let mut limits = self.0.limits();
+        let (mut limits, mut matrices) = (self.0.limits(), None);
+        let about = self.0.get_info();
         match std::env::var("WEIR_WGPU_LIMITS").as_deref() {
-            Err(_) | Ok("" | "adapter") => {}
+            Err(_) | Ok("" | "adapter") => matrices = self.matrices(),
+            Ok("no-matrices") => {}
+            Ok("emulated-matrices") => {
+                let lanes = [about.subgroup_min_size, about.subgroup_max_size].map(|it| it as usize);
+                if !self.0.features().contains(SUBGROUPS) || lanes[0] < 8 {
+                    return Err(invalid!("Emulated matrices need subgroups of 8 or more threads."));
+                }
+                matrices = Some(Matrices { size: 8, lanes, language: Language::Emulated });
+            }
             Ok("default") => (limits, features) = (Limits::default(), Features::empty()),
             Ok(other) => {
                 return Err(invalid!(
-                    "WEIR_WGPU_LIMITS must be \"adapter\" or \"default\", not {other:?}."
+                    "WEIR_WGPU_LIMITS must be \"adapter\", \"default\", \"no-matrices\" or \
+                     \"emulated-matrices\", not {other:?}."
                 ));
             }
         }
-        let about = self.0.get_info();
+        features |= match matrices.map(|it| it.language) {
+            None => Features::empty(),
+            Some(Language::Emulated) => SUBGROUPS,
+            Some(_) => MATRICES,
+        };
+        features |= self.0.features() & Features::TIMESTAMP_QUERY; // TEMP
+        if std::env::var("WEIR_SAY").is_ok() { eprintln!("{about:?} {matrices:?} {:?} {limits:?}", self.0.cooperative_matrix_properties()); } // TEMP
         let offered =
             |feature, size: u32| if features.contains(feature) { size as usize } else { 0 };
         let abilities = Abilities {
@@ -63,10 +83,15 @@ impl Adapter {
             immediate_bytes: offered(Features::IMMEDIATES, limits.max_immediate_size.min(256)),
             subgroup: offered(Features::SUBGROUP, about.subgroup_min_size).max(1),
             approximates: about.device_type != DeviceType::Cpu,
+            workgroup_bytes: limits.max_compute_workgroup_storage_size as usize,
+            matrices,
         };
         let descriptor = wgpu::DeviceDescriptor {
             required_features: features,
             required_limits: limits,
+            // SAFETY: the one such feature is cooperative matrices. Shaders use only the shape that
+            // the adapter lists, with whole subgroups, and within their workgroup's memory.
+            experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
             // Buffers that share memory with others would not go back to the system one by one.
             memory_hints: wgpu::MemoryHints::Manual {
                 suballocated_device_memory_block_size: 4 << 20..4 << 20,
@@ -101,6 +126,26 @@ impl Adapter {
             },
         };
         Device::new(Context::new(device, queue, abilities), info)
+    }
+
+    /// The largest cooperative matrices that WGSL can name, if the adapter has any.
+    fn matrices(&self) -> Option<Matrices> {
+        use wgpu::CooperativeScalarType::{F16, F32};
+        let (about, shapes) = (self.0.get_info(), self.0.cooperative_matrix_properties());
+        let usable = shapes.iter().filter(|it| {
+            (it.ab_type, it.cr_type, it.saturating_accumulation) == (F16, F32, false)
+                && (it.n_size, it.k_size) == (it.m_size, it.m_size)
+        });
+        let size = usable.map(|it| it.m_size as usize).max()?;
+        let (lanes, language) = match about.backend {
+            // Metal reports no sizes. Those of Apple's own GPUs, which are integrated, are 32.
+            wgpu::Backend::Metal if about.device_type != DeviceType::IntegratedGpu => return None,
+            wgpu::Backend::Metal => ([32, 32], Language::Metal),
+            _ => ([about.subgroup_min_size, about.subgroup_max_size], Language::SpirV),
+        };
+        let has_room = self.0.limits().max_compute_workgroup_storage_size as usize >= size << 11;
+        let is_usable = self.0.features().contains(MATRICES) && has_room && lanes[1] <= 64;
+        is_usable.then_some(Matrices { size, lanes: lanes.map(|it| it as usize), language })
     }
 
     /// The largest heap that is local to the device.

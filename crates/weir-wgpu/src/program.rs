@@ -43,6 +43,7 @@ struct Command {
     parameters: Vec<Parameter>,
     regions: Vec<Region>,
     grid: [u32; 2],
+    label: String, // TEMP
 }
 
 /// The arguments of one launch.
@@ -79,9 +80,9 @@ impl Command {
         let views = || self.pipeline.source.views.iter().zip(&self.regions);
         let alignments = || {
             views().map(|(view, region)| {
-                let quad = 4 * region.dtype.size() as Address;
+                let vector = region.vector_bytes() as Address;
                 view.is_aligned
-                    && (!view.has_quads || table.get(region.address).is_multiple_of(quad))
+                    && (!view.has_quads || table.get(region.address).is_multiple_of(vector))
             })
         };
         let suits = |pipeline: &Pipeline| {
@@ -111,6 +112,10 @@ impl Command {
 fn submit(shared: &Shared, commands: &mut [Command], table: &Table) -> Result<usize> {
     let (context, blocks) = (&shared.context, &mut *shared.blocks.lock());
     let mut encoder = context.device.create_command_encoder(&Default::default());
+    // TEMP {
+    let trace = std::env::var("WEIR_TRACE").ok().map(|path| (path, context.device.create_query_set(&wgpu::QuerySetDescriptor { label: None, ty: wgpu::QueryType::Timestamp, count: 4096 })));
+    let mut labels = Vec::new();
+    // TEMP }
     let mut pass = encoder.begin_compute_pass(&Default::default());
     let (mut numbers, mut slots, mut taken) = (Vec::<u32>::new(), None, 0);
     let (mut spans, mut starts) = (Vec::new(), Vec::new());
@@ -119,6 +124,14 @@ fn submit(shared: &Shared, commands: &mut [Command], table: &Table) -> Result<us
         if offset > BATCH_BYTES {
             break;
         }
+        // TEMP {
+        if let Some((_, query_set)) = &trace {
+            drop(pass);
+            let timestamp_writes = Some(wgpu::ComputePassTimestampWrites { query_set, beginning_of_pass_write_index: Some(2 * taken as u32), end_of_pass_write_index: Some(2 * taken as u32 + 1) });
+            pass = encoder.begin_compute_pass(&wgpu::ComputePassDescriptor { label: None, timestamp_writes });
+            labels.push(command.label.clone());
+        }
+        // TEMP }
         let views = || command.pipeline.source.views.iter().zip(&command.regions);
         spans.clear();
         spans.resize(command.pipeline.source.bindings(), None);
@@ -156,6 +169,22 @@ fn submit(shared: &Shared, commands: &mut [Command], table: &Table) -> Result<us
     if !numbers.is_empty() {
         context.queue.write_buffer(&blocks.parameters, 0, bytemuck::cast_slice(&numbers));
     }
+    // TEMP {
+    if let Some((path, set)) = &trace {
+        use std::io::Write;
+        let resolved = context.buffer(32768, wgpu::BufferUsages::QUERY_RESOLVE | wgpu::BufferUsages::COPY_SRC)?;
+        let read = context.buffer(32768, wgpu::BufferUsages::MAP_READ)?;
+        encoder.resolve_query_set(set, 0..2 * taken as u32, &resolved, 0);
+        encoder.copy_buffer_to_buffer(&resolved, 0, &read, 0, 32768);
+        encoder.map_buffer_on_submit(&read, wgpu::MapMode::Read, .., |_| {});
+        shared.queue.finish(context, shared.queue.submit(context, encoder, slots)?)?;
+        let bytes = read.get_mapped_range(..).unwrap();
+        let times: Vec<u64> = bytes.as_chunks().0.iter().map(|&it| u64::from_le_bytes(it)).collect();
+        let text: String = labels.iter().enumerate().map(|(i, label)| format!("{} {label}\n", times[2 * i + 1].wrapping_sub(times[2 * i]))).collect();
+        std::fs::OpenOptions::new().create(true).append(true).open(path).unwrap().write_all(text.as_bytes()).unwrap();
+        return Ok(taken);
+    }
+    // TEMP }
     shared.queue.submit(context, encoder, slots).map(|_| taken)
 }
 
@@ -171,7 +200,7 @@ impl Commands {
         let pipelines = shared.pipelines.lock().get(&shared.context, &sources)?;
         let commands = dispatches.into_iter().zip(pipelines).map(|(dispatch, pipeline)| {
             let (parameters, regions) = (dispatch.shader.parameters, dispatch.shader.regions);
-            Command { pipeline, unaligned: None, parameters, regions, grid: dispatch.grid }
+            Command { pipeline, unaligned: None, parameters, regions, grid: dispatch.grid, label: dispatch.label }
         });
         Ok(Commands { shared, commands: commands.collect(), starts, derived, workspace_bytes })
     }

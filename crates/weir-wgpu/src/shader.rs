@@ -16,11 +16,13 @@ pub struct Region {
     pub elements: Range<isize>,
     /// Whether it consists of whole quads: four neighbours, at a multiple of 4 from the address.
     pub has_quads: bool,
+    /// Whether it is read in octets, which are two such quads of a 16-bit dtype.
+    pub has_octets: bool,
 }
 
 impl Region {
     pub fn dense(address: Arg, dtype: DType, count: usize) -> Region {
-        Region { address, dtype, elements: 0..count as isize, has_quads: false }
+        Region { address, dtype, elements: 0..count as isize, has_quads: false, has_octets: false }
     }
 
     pub fn strided(access: &Access, dims: &[usize]) -> Region {
@@ -33,11 +35,19 @@ impl Region {
 
     /// As [`Region::strided`], in quads along the last dimension if the strides allow.
     pub fn in_quads(access: &Access, dims: &[usize]) -> Region {
-        let mut steps = dims.iter().zip(&access.strides).rev();
-        let has_quads = access.dtype.size() <= 4
-            && steps.next().is_some_and(|(length, &stride)| length % 4 == 0 && stride == 1)
-            && steps.all(|(&length, stride)| length == 1 || stride % 4 == 0);
+        let has_quads = access.dtype.size() <= 4 && has_vectors(access, dims, 4);
         Region { has_quads, ..Region::strided(access, dims) }
+    }
+
+    /// As [`Region::in_quads`], or in octets if the dtype and the strides allow.
+    pub fn in_octets(access: &Access, dims: &[usize]) -> Region {
+        let has_octets = access.dtype.size() == 2 && has_vectors(access, dims, 8);
+        Region { has_octets, ..Region::in_quads(access, dims) }
+    }
+
+    /// What its address must be a multiple of, for its vectors to move whole.
+    pub fn vector_bytes(&self) -> usize {
+        self.dtype.size() * if self.has_octets { 8 } else { 4 }
     }
 
     pub fn extend(&mut self, length: usize, stride: isize) {
@@ -48,6 +58,12 @@ impl Region {
     pub fn bytes(&self) -> usize {
         self.elements.len() * self.dtype.size()
     }
+}
+
+fn has_vectors(access: &Access, dims: &[usize], width: usize) -> bool {
+    let mut steps = dims.iter().zip(&access.strides).rev();
+    steps.next().is_some_and(|(length, &stride)| length % width == 0 && stride == 1)
+        && steps.all(|(&length, stride)| length == 1 || stride % width as isize == 0)
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -137,13 +153,14 @@ impl Shader {
     }
 
     pub fn bind(&mut self, name: &str, region: Region, is_written: bool) {
-        let (Region { dtype, has_quads, .. }, binding) = (region.clone(), self.regions.len());
-        let name = name.into();
+        let Region { dtype, has_quads, has_octets, .. } = region;
+        let (name, binding) = (name.into(), self.regions.len());
         self.source.views.push(View {
             name,
             dtype,
             is_written,
             has_quads,
+            has_octets,
             is_aligned: true,
             binding,
         });
@@ -159,7 +176,7 @@ impl Shader {
     }
 
     /// Defines `NAME_quad(at, count)`: the first `count` of four floats, and zeros for the rest.
-    /// They lie `step` apart.
+    /// They lie `step` apart. For a 16-bit dtype, `NAME_eight(at, count)` likewise gives an octet's bits.
     pub fn float_input(&mut self, name: &str, region: Region, step: &str) {
         let lanes = [0, 1, 2, 3].map(|lane| match region.has_quads {
             true => format!("v[{lane}]"),
@@ -172,6 +189,21 @@ impl Shader {
         };
         self.line(format!("fn {name}_quad(at: i32, count: i32) -> vec4f {{ {load}"));
         self.line(format!("return select(vec4f(), vec4f({lanes}), {exists}); }}"));
+        if region.dtype.size() == 2 {
+            let loads = match (region.has_octets, region.has_quads) {
+                (true, _) => format!("if count > 0 {{ v = {name}_get8(at); }}"),
+                (_, true) => format!(
+                    "if count > 0 {{ v = vec4u(join_words({name}_get4(at)), 0, 0); }}
+                    if count > 4 {{ v = vec4u(v.xy, join_words({name}_get4(at + 4))); }}"
+                ),
+                _ => String::from_iter((0..8).map(|i| {
+                    let bits = format!("{name}_get(at + {i} * {step}) << {}u", i % 2 * 16);
+                    format!("if count > {i} {{ v[{}] |= {bits}; }}\n", i / 2)
+                })),
+            };
+            self.line(format!("fn {name}_eight(at: i32, count: i32) -> vec4u {{"));
+            self.line(format!("var v = vec4u();\n{loads}\nreturn v; }}"));
+        }
         self.input(name, region);
     }
 

@@ -17,9 +17,26 @@ macro_rules! emit {
 }
 pub(crate) use emit;
 
+/// The text of a template in `wgsl/`.
+macro_rules! wgsl {
+    ($name:literal) => {
+        crate::source::overridden($name, include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/src/wgsl/", $name, ".wgsl")))
+    };
+}
+pub(crate) use wgsl;
+
+// TEMP
+pub fn overridden(name: &str, text: &'static str) -> &'static str {
+    let Ok(dirs) = std::env::var("WEIR_WGSL") else { return text };
+    dirs.split(':').find_map(|dir| std::fs::read_to_string(format!("{dir}/{name}.wgsl")).ok()).map_or(text, |it| it.leak())
+}
+
 /// All that a shader's text depends on. Its code defines `run(group, thread)`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Source {
+    pub directives: &'static str,
+    /// The threads in a workgroup, if not 0 for [`THREADS`].
+    pub threads: usize,
     pub code: String,
     pub templates: Vec<&'static str>,
     /// The fields of `p`, each an `i32`. After them comes each view's first element in its binding.
@@ -31,13 +48,15 @@ pub struct Source {
 }
 
 /// How a shader sees an operand: through `NAME_get(at)` and `NAME_set(at, bits)`, or for quads
-/// through `NAME_get4` and `NAME_set4`, where `at` is a multiple of 4.
+/// through `NAME_get4` and `NAME_set4`, where `at` is a multiple of 4. `NAME_get8` gives an octet,
+/// two elements to a word.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct View {
     pub name: String,
     pub dtype: DType,
     pub is_written: bool,
     pub has_quads: bool,
+    pub has_octets: bool,
     /// Whether its address lets a quad move as one vector.
     pub is_aligned: bool,
     pub binding: usize,
@@ -51,6 +70,17 @@ impl View {
 
     fn write_vector_access(&self, text: &mut String) -> &'static str {
         let View { name, binding, .. } = self;
+        if self.has_octets {
+            emit!(
+                text,
+                "fn {name}_get8(at: i32) -> vec4u {{ return memory{binding}[u32(p.{name}_start + at) / 8u]; }}
+                fn {name}_get4(at: i32) -> vec4u {{
+                    let octet = {name}_get8(at);
+                    return split_words(select(octet.xy, octet.zw, (at & 4) != 0));
+                }}"
+            );
+            return "vec4u";
+        }
         let place = format!("memory{binding}[u32(p.{name}_start + at) / 4u]");
         let (element, unpacked, packed) = match self.dtype.size() {
             1 => (
@@ -58,11 +88,7 @@ impl View {
                 "(vec4u(v) >> vec4u(0, 8, 16, 24)) & vec4u(255u)",
                 "v.x | (v.y << 8u) | (v.z << 16u) | (v.w << 24u)",
             ),
-            2 => (
-                "vec2u",
-                "vec4u(v.x & 65535u, v.x >> 16u, v.y & 65535u, v.y >> 16u)",
-                "v.xz | (v.yw << vec2u(16u))",
-            ),
+            2 => ("vec2u", "split_words(v)", "join_words(v)"),
             _ => ("vec4u", "v", "v"),
         };
         emit!(text, "fn {name}_get4(at: i32) -> vec4u {{ let v = {place}; return {unpacked}; }}");
@@ -106,6 +132,10 @@ impl View {
             let gets = [0, 1, 2, 3].map(|lane| format!("{name}_get(at + {lane})")).join(", ");
             emit!(text, "fn {name}_get4(at: i32) -> vec4u {{ return vec4u({gets}); }}");
         }
+        if self.has_octets {
+            let halves = format!("join_words({name}_get4(at)), join_words({name}_get4(at + 4))");
+            emit!(text, "fn {name}_get8(at: i32) -> vec4u {{ return vec4u({halves}); }}");
+        }
         if self.has_quads && self.is_written {
             let sets = [0, 1, 2, 3].map(|lane| format!("{name}_set(at + {lane}, v[{lane}]);"));
             emit!(text, "fn {name}_set4(at: i32, v: vec4u) {{ {} }}", sets.concat());
@@ -121,7 +151,7 @@ impl Source {
 
     /// Every binding is writable, since wgpu refuses a buffer that is bound in two ways at once.
     pub fn text(&self) -> String {
-        let mut text = String::new();
+        let mut text = String::from(self.directives);
         let starts: String =
             self.views.iter().map(|view| format!("{}_start: i32, ", view.name)).collect();
         emit!(text, "struct Parameters {{ {}{starts}}}", self.parameters);
@@ -141,9 +171,10 @@ impl Source {
             let place = format!("@group(0) @binding({})", binding + 1);
             emit!(text, "{place} var<storage, read_write> memory{binding}: array<{element}>;");
         }
-        let templates = unrolled(&self.templates.concat());
+        let templates = unrolled(&self.templates.concat(), &self.code);
         let main = entry_point(self.uses_subgroups);
-        emit!(text, "const THREADS = {THREADS};\n{}{templates}\n{main}", self.code);
+        let threads = if self.threads == 0 { THREADS } else { self.threads };
+        emit!(text, "const THREADS = {threads};\n{}{templates}\n{main}", self.code);
         with_library(text)
     }
 }
@@ -153,43 +184,45 @@ impl Source {
 /// Vulkan does not relate a thread's local index to its lane. So where lanes exchange values, threads
 /// are numbered by subgroup and lane. Every subgroup is full, as its size divides [`THREADS`].
 fn entry_point(uses_subgroups: bool) -> String {
-    let (builtins, thread) = match uses_subgroups {
+    let (builtins, numbering) = match uses_subgroups {
         true => (
-            "@builtin(subgroup_id) subgroup: u32, @builtin(subgroup_size) lanes: u32, \
-             @builtin(subgroup_invocation_id) lane: u32",
-            "subgroup * lanes + lane",
+            "@builtin(subgroup_id) own_subgroup: u32, @builtin(subgroup_size) size: u32, \
+             @builtin(subgroup_invocation_id) own_lane: u32",
+            "subgroup = i32(own_subgroup); lanes = i32(size); lane = i32(own_lane);
+            let thread = subgroup * lanes + lane;",
         ),
-        false => ("@builtin(local_invocation_index) thread: u32", "thread"),
+        false => ("@builtin(local_invocation_index) thread: u32", ""),
     };
     format!(
-        "@compute @workgroup_size(THREADS)
+        "var<private> subgroup: i32;\nvar<private> lanes: i32;\nvar<private> lane: i32;
+        @compute @workgroup_size(THREADS)
         fn main(@builtin(workgroup_id) id: vec3u, {builtins}) {{
+            {numbering}
             let group = i32(id.y) * p.grid_width + i32(id.x);
-            if group < p.workgroups {{ run(group, i32({thread})); }}
+            if group < p.workgroups {{ run(group, i32(thread)); }}
         }}"
     )
 }
 
-/// Writes out each `UNROLL i < COUNT { .. }` of a template, which WGSL has no way to ask for. A driver
-/// lets a load from before overlap with such steps, and not with a loop.
-fn unrolled(template: &str) -> String {
-    let mut pieces = template.split("UNROLL ");
-    let mut text = String::from(pieces.next().unwrap_or_default());
-    for piece in pieces {
-        let mut depth = 0;
-        let end = piece.find(|letter| {
-            depth += i32::from(letter == '{') - i32::from(letter == '}');
-            letter == '}' && depth == 0
-        });
-        let (statement, rest) = piece.split_at(end.expect("its braces match") + 1);
-        let (head, body) = statement.split_once(" {").expect("it has a body");
-        let (name, count) = head.split_once(" < ").expect("it has a count");
-        for step in 0..count.parse::<usize>().expect("the count is a number") {
-            emit!(text, "{{ const {name} = {step};{body}");
-        }
-        text += rest;
+/// Writes out each `UNROLL i < COUNT { .. }` of a template, which WGSL has no way to ask for. Constant
+/// indices keep arrays in registers, and a driver lets a load from before overlap with such steps, and
+/// not with a loop. The count is a number, or one of the constants in `code`.
+fn unrolled(template: &str, code: &str) -> String {
+    let Some((before, piece)) = template.split_once("UNROLL ") else { return template.into() };
+    let mut depth = 0;
+    let end = piece.find(|letter| {
+        depth += i32::from(letter == '{') - i32::from(letter == '}');
+        letter == '}' && depth == 0
+    });
+    let (statement, rest) = piece.split_at(end.expect("its braces match") + 1);
+    let (head, body) = statement.split_once(" {").expect("it has a body");
+    let (name, count) = head.split_once(" < ").expect("it has a count");
+    let constant = code.split_once(&format!("const {count} = ")).and_then(|it| names(it.1).next());
+    let (mut text, body) = (String::from(before), unrolled(body, code));
+    for step in 0..constant.unwrap_or(count).parse::<usize>().expect("the count is a number") {
+        emit!(text, "{{ const {name} = {step};{body}");
     }
-    text
+    text + &unrolled(rest, code)
 }
 
 fn names(text: &str) -> impl Iterator<Item = &str> {

@@ -22,6 +22,8 @@ const SMALL: Abilities = Abilities {
     immediate_bytes: 0,
     subgroup: 1,
     approximates: true,
+    workgroup_bytes: 16 << 10,
+    matrices: None,
 };
 
 fn dense(dtype: DType, dims: &[usize]) -> Access {

@@ -4,7 +4,7 @@
 use super::Lowering;
 use crate::ops::{narrow, widen};
 use crate::shader::{Parameter, Region, Shader, Team};
-use crate::source::THREADS;
+use crate::source::{THREADS, wgsl};
 use weir_ir::attention::{Attention, Backward, Lengths};
 use weir_ir::kernel::Access;
 use weir_ir::{DType, Result};
@@ -44,7 +44,7 @@ impl<'a> AttentionShader<'a> {
     fn new(attention: &'a Attention, owned: usize, owns_keys: bool) -> Self {
         let Attention { scoring, lengths: n, .. } = *attention;
         let mut shader = Shader::default();
-        shader.source.templates.push(include_str!("../wgsl/attention.wgsl"));
+        shader.source.templates.push(wgsl!("attention"));
         shader.constant("OWNED", owned);
         shader.constant("OWNS_KEYS", owns_keys);
         shader.numbers([
@@ -134,7 +134,7 @@ impl<'a> AttentionShader<'a> {
 
     /// Adds `attention_mix.wgsl`, which sums the features of `mixed` into `result`.
     fn mix(&mut self, mixed: Features, result: Features) {
-        self.template(include_str!("../wgsl/attention_mix.wgsl"));
+        self.template(wgsl!("attention_mix"));
         self.read(mixed);
         self.write(result);
         let Features { name, width, .. } = mixed;
@@ -163,7 +163,7 @@ impl Lowering {
             self.decoding(attention, [q, k, v], out)
         } else {
             let mut pass = self.in_tiles(attention, &[[q, k]], false);
-            pass.template(include_str!("../wgsl/attention_forward.wgsl"));
+            pass.template(wgsl!("attention_forward"));
             pass.mix(v, out);
             pass
         };
@@ -178,7 +178,7 @@ impl Lowering {
         out: Features,
     ) -> AttentionShader<'a> {
         let mut pass = AttentionShader::new(attention, 1, false);
-        pass.template(include_str!("../wgsl/attention_decode.wgsl"));
+        pass.template(wgsl!("attention_decode"));
         operands.into_iter().for_each(|features| pass.read(features));
         pass.write(out);
         let lanes = attention.lengths.head_dim.max(out.width).div_ceil(4).next_power_of_two();
@@ -200,7 +200,7 @@ impl Lowering {
         owns_keys: bool,
     ) -> AttentionShader<'a> {
         let mut pass = AttentionShader::new(attention, TILE, owns_keys);
-        pass.template(include_str!("../wgsl/attention_scores.wgsl"));
+        pass.template(wgsl!("attention_scores"));
         pairs.iter().flatten().for_each(|&features| pass.read(features));
         let (shader, team) = (&mut pass.shader, Team::new(TILE / 4, true, &self.abilities));
         shader.team_fold(("team_max", "vec4f"), team, |a, b| format!("max({a}, {b})"));
@@ -232,7 +232,7 @@ impl Lowering {
         let (totals, pairs) = (Region { has_quads: true, ..totals }, [[q, k], [cotangent, v]]);
 
         let mut pass = self.in_tiles(attention, &pairs[..1], false);
-        pass.template(include_str!("../wgsl/attention_statistics.wgsl"));
+        pass.template(wgsl!("attention_statistics"));
         pass.read(out);
         pass.read(cotangent);
         pass.sinks();
@@ -250,7 +250,7 @@ impl Lowering {
             (&pairs[..1], cotangent, Features { access: of_v, ..v }),
         ] {
             let mut pass = self.in_tiles(attention, pairs, result.of_keys);
-            pass.template(include_str!("../wgsl/attention_gradient.wgsl"));
+            pass.template(wgsl!("attention_gradient"));
             pass.mix(mixed, result);
             pass.shader.constant("BY_GRADIENTS", pairs.len() == 2);
             pass.shader.input("totals", totals.clone());

@@ -1,12 +1,14 @@
 //! Convolution and its gradients, each as an implicit GEMM for each group; see `convolution.wgsl`.
 
 use super::Lowering;
-use super::gemm::Gemm;
+use super::gemm::{Gemm, is_gemv};
 use super::phases::gains_from_phases;
 use crate::shader::{Region, Shader};
+use crate::source::wgsl;
 use weir_ir::Result;
 use weir_ir::convolution::{Convolution, Convolve, Role};
 use weir_ir::kernel::Access;
+use weir_ir::shape::contiguous_strides;
 
 impl Lowering {
     pub(super) fn convolve(&mut self, convolve: &Convolve) -> Result<()> {
@@ -22,7 +24,7 @@ impl Lowering {
         };
         let (patch_rows, taps) = (batch * of.places(placed), of.places(Role::Weights));
         let mut shader = Shader::default();
-        shader.source.templates.push(include_str!("../wgsl/convolution.wgsl"));
+        shader.source.templates.push(wgsl!("convolution"));
         shader.constant("BACKWARD", is_backward);
         shader.constant("RANK", of.rank);
         shader.constant("DIVIDES", is_backward && of.axes.iter().any(|axis| axis.stride > 1));
@@ -42,39 +44,88 @@ impl Lowering {
             shader.number(format!("dilation{index}"), axis.dilation);
             shader.number(format!("padding{index}"), axis.padding);
         }
+        let [m, n, k] = match result {
+            Role::Output => [patch_rows, features, taps * channels],
+            Role::Input => [patch_rows, channels, taps * features],
+            Role::Weights => [features, taps * channels, patch_rows],
+        };
+        // One image chooses the method, so that the batch does not.
+        let rows = if result == Role::Weights { m } else { of.places(placed) };
+        let matrices = self.matrices_for(convolve.dtype).filter(|_| !is_gemv(rows, n));
+        let in_octets = matrices.is_some();
         let mut read = |name: &str, role: Role, run: usize| {
             let region = Region::dense(convolve.address(role), convolve.dtype, of.elements(role));
-            shader.float_input(name, Region { has_quads: run.is_multiple_of(4), ..region }, "1");
+            let (has_quads, has_octets) = (run % 4 == 0, in_octets && run % 8 == 0);
+            shader.float_input(name, Region { has_quads, has_octets, ..region }, "1");
         };
         read("image", image, depth);
-
-        let patches = "patches(stored_row, at)";
-        let (left, right, [m, n, k], k_major) = match result {
+        let (place, k_major) = match result {
             Role::Output => {
-                read("weights", Role::Weights, taps * channels);
-                let weights = "weights_quad((channel_group * p.n + stored_row) * p.k + at, select(0, p.k - at, stored_row < p.n))";
-                (patches, weights, [patch_rows, features, taps * channels], [true, true])
+                read("other", Role::Weights, taps * channels);
+                let place = "(channel_group * p.n + stored_row) * p.k + at, select(0, p.k - at, stored_row < p.n)";
+                (place, [true, true])
             }
             Role::Input => {
-                read("weights", Role::Weights, channels);
-                let weights = "weights_quad(
-                    (channel_group * p.k + divide(stored_row, p.features).y * p.taps + divide(stored_row, p.features).x) * p.n + at,
-                    select(0, p.n - at, stored_row < p.k))";
-                (patches, weights, [patch_rows, channels, taps * features], [true, false])
+                read("other", Role::Weights, channels);
+                let place = "(channel_group * p.k + divide(stored_row, p.features).y * p.taps + divide(stored_row, p.features).x) * p.n + at,
+                    select(0, p.n - at, stored_row < p.k)";
+                (place, [true, false])
             }
             Role::Weights => {
-                read("outputs", Role::Output, features);
-                let outputs = "outputs_quad((stored_row * p.batches + channel_group) * p.m + at, select(0, p.m - at, stored_row < p.k))";
-                (outputs, patches, [features, taps * channels, patch_rows], [false, false])
+                read("other", Role::Output, features);
+                let place = "(stored_row * p.batches + channel_group) * p.m + at, select(0, p.m - at, stored_row < p.k)";
+                (place, [false, false])
             }
         };
-        shader.function("left(stored_row: i32, at: i32) -> vec4f", left);
-        shader.function("right(stored_row: i32, at: i32) -> vec4f", right);
+        let [patches, other] =
+            if result == Role::Weights { ["right", "left"] } else { ["left", "right"] };
+        shader.loaders(other, "other", place, in_octets);
+        let arguments = "stored_row: i32, at: i32";
+        shader.function(format!("{patches}({arguments}) -> vec4f"), "patches(stored_row, at)");
+        if in_octets {
+            shader.constant("WHOLE_OCTETS", depth % 8 == 0);
+            shader.source.templates.push(wgsl!("convolution_octets"));
+            let signature = format!("{patches}_octet({arguments}) -> vec4u");
+            shader.function(signature, "patch_octet(stored_row, at)");
+            self.convolution_ranges(&mut shader, convolve)?;
+        }
         let strides = if result == Role::Weights { [m * n, n, 1] } else { [n, groups * n, 1] };
         let strides = strides.iter().map(|&stride| stride as isize).collect();
         let out = Access { address: convolve.out, dtype: convolve.dtype, strides };
         let gemm =
-            Gemm { batches: groups, m, n, k, k_major, out, has_epilogue: false, packed_run: None };
+            Gemm { batches: groups, m, n, k, k_major, out, has_epilogue: false, packed_run: None, matrices };
         self.gemm("conv", shader, gemm)
+    }
+
+    /// Defines `left_range` and `right_range`. A patch takes the range of its whole image, or in the
+    /// weights' gradient that of its channel, which spares reading each pixel for every tap.
+    fn convolution_ranges(&mut self, shader: &mut Shader, convolve: &Convolve) -> Result<()> {
+        let of = &convolve.convolution;
+        let &Convolution { batch, groups, channels, features, .. } = of;
+        let image = "line / (p.places0 * p.places1 * p.places2)";
+        // An operand as `[outer, reduced, inner]`, and the index of a line's range.
+        let sides = match of.result {
+            Role::Output => [
+                (Role::Input, batch, 1, image),
+                (Role::Weights, groups * features, 1, "channel_group * p.n + line"),
+            ],
+            Role::Input => [
+                (Role::Output, batch, 1, image),
+                (Role::Weights, groups, channels, "channel_group * p.n + line"),
+            ],
+            Role::Weights => [
+                (Role::Output, 1, groups * features, "channel_group * p.m + line"),
+                (Role::Input, 1, groups * channels, "channel_group * p.depth + line % p.depth"),
+            ],
+        };
+        for (side, (role, outer, inner, index)) in ["left", "right"].into_iter().zip(sides) {
+            let dims = [outer, of.elements(role) / (outer * inner), inner];
+            let (address, strides) = (convolve.address(role), contiguous_strides(&dims));
+            let access = Access { address, dtype: convolve.dtype, strides };
+            self.line_ranges(shader, side, (&access, &dims), 1..2)?;
+            let signature = format!("{side}_range(line: i32) -> vec2u");
+            shader.function(signature, format!("{side}_range_at({index})"));
+        }
+        Ok(())
     }
 }

@@ -1,13 +1,17 @@
 //! Quantized and mixture-of-experts matmuls.
 
 use super::Lowering;
-use super::gemm::Gemm;
+use super::gemm::{Gemm, is_gemv};
 use crate::ops::widen;
 use crate::shader::{Region, Shader};
+use crate::source::wgsl;
 use weir_ir::Result;
-use weir_ir::kernel::Access;
+use weir_ir::kernel::{Access, MatMul};
 use weir_ir::quantized::{Format, GatherMatMul, Mode, Packing};
 use weir_ir::shape::contiguous_strides;
+
+/// About the most that dequantized weights take of the workspace.
+const PANEL_BYTES: usize = 64 << 20;
 
 impl Lowering {
     pub(super) fn gather_matmul(&mut self, gemm: &GatherMatMul) -> Result<()> {
@@ -17,8 +21,15 @@ impl Lowering {
             dtype: gemm.x.dtype,
             strides: contiguous_strides(&dims),
         };
+        if let Some(packing) = &gemm.packing
+            && gemm.expert_indices.is_none()
+            && self.matrices_for(gemm.x.dtype).is_some()
+            && !is_gemv(m, n)
+        {
+            return self.dequantize_and_multiply(gemm, packing);
+        }
         let mut shader = Shader::default();
-        shader.matrix("left", &dense(gemm.x.address, [batch, m, k]), &[batch, m, k]);
+        shader.matrix("left", &dense(gemm.x.address, [batch, m, k]), &[batch, m, k], false);
         let (stored_rows, length) = gemm.weight_shape();
         let dims = [gemm.experts(), stored_rows, length];
         let mut locate = match &gemm.expert_indices {
@@ -38,7 +49,7 @@ impl Lowering {
                 let mut weights = gemm.weights.clone();
                 weights.strides.truncate(2);
                 weights.strides.push(1);
-                shader.matrix("right", &weights, &dims);
+                shader.matrix("right", &weights, &dims, false);
                 let step = shader.number("right_matrix_step", weights.strides[0]);
                 locate += &format!("right_base = max(expert, 0) * {step};");
             }
@@ -53,8 +64,43 @@ impl Lowering {
         let op = if gemm.packing.is_some() { "quantized_matmul" } else { "gather_mm" };
         let packed_run = gemm.packing.as_ref().filter(|_| transposed);
         let packed_run = packed_run.map(|it| if it.format.bits % 2 == 0 { 16 } else { 32 });
-        let gemm = Gemm { batches: batch, m, n, k, k_major, out, has_epilogue: true, packed_run };
+        let gemm = Gemm { batches: batch, m, n, k, k_major, out, has_epilogue: true, packed_run, matrices: None };
         self.gemm(op, shader, gemm)
+    }
+
+    /// Many rows would each decode the weights again. So they are decoded once, into the workspace, a
+    /// panel of columns at a time.
+    fn dequantize_and_multiply(&mut self, gemm: &GatherMatMul, packing: &Packing) -> Result<()> {
+        let (&GatherMatMul { m, n, k, transposed, .. }, dtype) = (gemm, gemm.x.dtype);
+        let access = |address, strides: [usize; 2]| {
+            Access { address, dtype, strides: strides.iter().map(|&it| it as isize).collect() }
+        };
+        let panels = (k * n * dtype.size()).div_ceil(PANEL_BYTES);
+        let widest = n.div_ceil(panels).next_multiple_of(128);
+        for first in (0..n).step_by(widest) {
+            self.start_kernel();
+            let width = widest.min(n - first);
+            let (corner, length) = if transposed { ([first, 0], k) } else { ([0, first], width) };
+            let panel = self.temporary(k * width * dtype.size());
+            let mut shader = Shader::default();
+            let (stored_rows, whole_length) = gemm.weight_shape();
+            shader.packed(&gemm.weights, packing, [1, stored_rows, whole_length]);
+            shader.numbers([("first_row", corner[0]), ("first", corner[1]), ("quads", length / 4)]);
+            let region = Region::dense(panel, dtype, k * width);
+            shader.float_output("out", Region { has_quads: true, ..region });
+            shader.line("const expert = 0;");
+            shader.source.templates.push(wgsl!("dequantize"));
+            self.dispatch_units("quantized_matmul", shader, k * width / 4)?;
+
+            let mut out = access(gemm.out, [n, 1]);
+            self.advance(&mut out, first as isize);
+            let a = access(gemm.x.address, [k, 1]);
+            let b = access(panel, if transposed { [1, k] } else { [width, 1] });
+            let batch = Default::default();
+            let product = MatMul { batch, m, n: width, k, a, b, addend: None, out: out.address };
+            self.matmul_into(&product, out)?;
+        }
+        Ok(())
     }
 }
 
@@ -106,6 +152,6 @@ impl Shader {
         self.numbers([("stored_rows", stored_rows), ("length", length)]);
         self.constant("BITS", format!("{bits}u"));
         self.constant("GROUP", format!("{group_size}u"));
-        self.source.templates.push(include_str!("../wgsl/quantized.wgsl"));
+        self.source.templates.push(wgsl!("quantized"));
     }
 }

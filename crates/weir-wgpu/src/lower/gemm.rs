@@ -4,8 +4,9 @@
 //! `right(stored_row, at)`, which give four neighbours in memory, with zeros outside the matrix.
 
 use super::Lowering;
+use crate::abilities::Matrices;
 use crate::shader::{Region, Shader, Team};
-use crate::source::THREADS;
+use crate::source::{THREADS, wgsl};
 use weir_ir::kernel::{Access, Level, Op};
 use weir_ir::rewrite::Builder;
 use weir_ir::shape::contiguous_strides;
@@ -34,6 +35,9 @@ pub struct Gemm {
     pub has_epilogue: bool,
     /// For weights that are packed along K, how many fill whole words and share their factors.
     pub packed_run: Option<usize>,
+    /// With these, the shader also defines `SIDE_octet(stored_row, at)`, and `SIDE_range(line)` for a
+    /// row of the left operand and a column of the right one.
+    pub matrices: Option<Matrices>,
 }
 
 /// Whether tiles would be mostly empty. The left operand must then be K-major.
@@ -44,7 +48,7 @@ pub fn is_gemv(m: usize, n: usize) -> bool {
 impl Shader {
     /// Defines `side(stored_row, at)` for a matrix of `stored_rows` by `length`, the last two dimensions of
     /// `access`. The matrix starts at `SIDE_base`, which `locate` sets.
-    pub fn matrix(&mut self, side: &str, access: &Access, dims: &[usize]) {
+    pub fn matrix(&mut self, side: &str, access: &Access, dims: &[usize], in_octets: bool) {
         let (&[stored_rows, length], &[line_step, step]) = (
             dims.last_chunk().expect("it is a matrix"),
             access.strides.last_chunk().expect("it is a matrix"),
@@ -53,12 +57,24 @@ impl Shader {
         let length = self.number(format!("{side}_length"), length);
         let line_step = self.number(format!("{side}_line_step"), line_step);
         let step = if step == 1 { "1".into() } else { self.number(format!("{side}_step"), step) };
-        self.float_input(side, Region::in_quads(access, dims), &step);
+        let region = if in_octets { Region::in_octets } else { Region::in_quads };
+        self.float_input(side, region(access, dims), &step);
         self.line(format!("var<private> {side}_base: i32;"));
-        self.function(
-            format!("{side}(stored_row: i32, at: i32) -> vec4f"),
-            format!("{side}_quad({side}_base + stored_row * {line_step} + at * {step}, select(0, {length} - at, stored_row < {stored_rows}))"),
+        let place = format!(
+            "{side}_base + stored_row * {line_step} + at * {step}, select(0, {length} - at, stored_row < {stored_rows})"
         );
+        self.loaders(side, side, &place, in_octets);
+    }
+
+    /// Defines `side(stored_row, at)`, and perhaps `SIDE_octet`, from a [`Shader::float_input`] and the
+    /// expressions for its position and count.
+    pub fn loaders(&mut self, side: &str, input: &str, place: &str, in_octets: bool) {
+        let arguments = "stored_row: i32, at: i32";
+        self.function(format!("{side}({arguments}) -> vec4f"), format!("{input}_quad({place})"));
+        if in_octets {
+            let signature = format!("{side}_octet({arguments}) -> vec4u");
+            self.function(signature, format!("{input}_eight({place})"));
+        }
     }
 }
 
@@ -68,9 +84,10 @@ impl Lowering {
         shader.numbers([("batches", batches), ("m", m), ("n", n), ("k", k)]);
         shader.constant("LEFT_K_MAJOR", k_major[0]);
         shader.constant("RIGHT_K_MAJOR", k_major[1]);
-        let (workgroups, k_chunk) = match is_gemv(m, n) && k_major[0] {
-            true => self.gemv(&mut shader, &gemm),
-            false => tiled(&mut shader, batches, [m, n, k]),
+        let (workgroups, k_chunk) = match gemm.matrices {
+            Some(matrices) => self.matrix_tiles(&mut shader, &gemm, matrices),
+            None if is_gemv(m, n) && k_major[0] => self.gemv(&mut shader, &gemm),
+            None => tiled(&mut shader, batches, [m, n, k]),
         };
         shader.number("k_chunk", k_chunk);
         let dims = [k.div_ceil(k_chunk), batches, m, n];
@@ -114,9 +131,9 @@ impl Lowering {
         let (k_per_step, terms) = match packed_run {
             Some(run) => {
                 shader.constant("RUN", run);
-                (run, include_str!("../wgsl/gemv_quantized.wgsl"))
+                (run, wgsl!("gemv_quantized"))
             }
-            None => (8, include_str!("../wgsl/gemv_dense.wgsl")),
+            None => (8, wgsl!("gemv_dense")),
         };
         // A larger team than it takes to fill the device only has more to combine.
         let filling = (2 * ENOUGH_GROUPS * THREADS).div_ceil(teams).next_power_of_two();
@@ -128,7 +145,7 @@ impl Lowering {
         );
         shader.constant("TEAM", team.size);
         shader.team_sum(team);
-        shader.source.templates.extend([terms, include_str!("../wgsl/gemv.wgsl")]);
+        shader.source.templates.extend([terms, wgsl!("gemv")]);
         let unit = 32 * team.size;
         let k_chunk = split_k(k, teams.div_ceil(team.in_workgroup()), unit, 4 * LONGEST_SPLIT);
         ((teams * k.div_ceil(k_chunk)).div_ceil(team.in_workgroup()), k_chunk)
@@ -142,7 +159,7 @@ fn tiled(shader: &mut Shader, batches: usize, [m, n, k]: [usize; 3]) -> (usize, 
     let (down, across) = (m.div_ceil(edge), n.div_ceil(edge));
     shader.constant("QUADS", edge / 64);
     shader.numbers([("down", down), ("across", across)]);
-    shader.source.templates.push(include_str!("../wgsl/gemm.wgsl"));
+    shader.source.templates.extend([wgsl!("tiles"), wgsl!("gemm")]);
     let tile_count = batches * down * across;
     let longest = if is_large { 4 * LONGEST_SPLIT } else { LONGEST_SPLIT };
     let even = k.div_ceil((EVEN_GROUPS / tile_count).min(k / LONG_SPLIT).max(1));

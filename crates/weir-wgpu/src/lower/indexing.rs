@@ -3,6 +3,7 @@
 use super::Lowering;
 use crate::ops::{self, bits_type};
 use crate::shader::{Region, Shader};
+use crate::source::wgsl;
 use weir_ir::kernel::{FAULTS_ARG, Gather, Index, Scatter, Sort};
 use weir_ir::shape::{contiguous_strides, element_count};
 use weir_ir::{BinaryOp, DType, Result, ScatterOp, Shape};
@@ -164,7 +165,7 @@ impl Lowering {
                 continue;
             }
             let mut shader = Shader::default();
-            shader.source.templates.push(include_str!("../wgsl/scatter.wgsl"));
+            shader.source.templates.push(wgsl!("scatter"));
             shader.constant("TOTALS", finds_totals);
             shader.numbers([
                 ("count", count),

@@ -22,7 +22,7 @@ impl Lowering {
         }
     }
 
-    fn matmul_into(&mut self, matmul: &MatMul, out: Access) -> Result<()> {
+    pub(super) fn matmul_into(&mut self, matmul: &MatMul, out: Access) -> Result<()> {
         let &MatMul { m, n, k, .. } = matmul;
         let rank = matmul.batch.len();
         let fits = |access, last| self.fits(&Region::strided(access, &with_batch(matmul, last)));
@@ -42,6 +42,7 @@ impl Lowering {
         let mut locate = shader.split("batch", &matmul.batch);
         let k_major =
             [matmul.a.strides[rank + 1] == 1 || is_gemv(m, n), matmul.b.strides[rank] == 1];
+        let matrices = self.matrices_for(out.dtype).filter(|_| !is_gemv(m, n));
         let operands =
             [("left", &matmul.a, [m, k], !k_major[0]), ("right", &matmul.b, [k, n], k_major[1])];
         let addend = matmul.addend.as_ref().map(|addend| ("addend", &addend.c, [m, n], false));
@@ -51,7 +52,19 @@ impl Lowering {
                 access.strides.swap(rank, rank + 1);
                 dims.swap(rank, rank + 1);
             }
-            shader.matrix(side, &access, &dims);
+            let takes_matrices = matrices.is_some() && side != "addend";
+            shader.matrix(side, &access, &dims, takes_matrices);
+            if takes_matrices {
+                let along_k = rank + usize::from(k_major[usize::from(side == "right")]);
+                let strides =
+                    self.line_ranges(&mut shader, side, (&access, &dims), along_k..along_k + 1)?;
+                let first = shader.offset(&format!("{side}_range"), &matmul.batch, &strides);
+                locate += &format!("{side}_first_line = {first};\n");
+                shader.line(format!("var<private> {side}_first_line: i32;"));
+                let step = strides[rank] + strides[rank + 1];
+                let range = format!("{side}_range_at({side}_first_line + line * {step})");
+                shader.function(format!("{side}_range(line: i32) -> vec2u"), range);
+            }
             let base = shader.offset(side, &matmul.batch, &access.strides);
             locate += &format!("{side}_base = {base};\n");
         }
@@ -67,7 +80,7 @@ impl Lowering {
         let batch_stride = if rank == 0 { 0 } else { out.strides[rank - 1] };
         let out = Access { strides: [batch_stride, out.strides[rank], 1][..].into(), ..out };
         let (batches, has_epilogue) = (element_count(&matmul.batch), matmul.addend.is_some());
-        let gemm = Gemm { batches, m, n, k, k_major, out, has_epilogue, packed_run: None };
+        let gemm = Gemm { batches, m, n, k, k_major, out, has_epilogue, packed_run: None, matrices };
         self.gemm("matmul", shader, gemm)
     }
 

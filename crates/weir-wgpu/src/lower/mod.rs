@@ -7,6 +7,7 @@ mod gather_matmul;
 mod gemm;
 mod indexing;
 mod matmul;
+mod matrices;
 mod phases;
 mod rows;
 
@@ -38,6 +39,7 @@ pub enum Derived {
 pub struct Dispatch {
     pub shader: Shader,
     pub grid: [u32; 2],
+    pub label: String, // TEMP
 }
 
 /// The dispatches so far, and what they need.
@@ -173,9 +175,23 @@ impl Lowering {
                 "Its sizes and strides take more than {PARAMETER_BYTES} bytes."
             ));
         }
-        self.dispatches.push(Dispatch { shader, grid: [width as u32, height as u32] });
+        let label = self.label(op, &shader, workgroups); // TEMP
+        self.dispatches.push(Dispatch { shader, grid: [width as u32, height as u32], label });
         Ok(())
     }
+
+    // TEMP {
+    fn label(&self, op: &str, shader: &Shader, workgroups: usize) -> String {
+        let names = shader.source.parameters.lines().map(|it| it.split(':').next().unwrap());
+        let numbers: String = names.zip(&shader.parameters).filter_map(|(name, value)| match value {
+            Parameter::Number(v) if ["m", "n", "k", "rows", "batches", "count0", "count1", "count2"].contains(&name) => Some(format!(" {name}={v}")),
+            _ => None,
+        }).collect();
+        let views: String = shader.source.views.iter().zip(&shader.regions).map(|(v, r)| format!(" {}{}:{}{}", if v.is_written { ">" } else { "" }, &r.dtype.to_string().replace("float", "f"), r.elements.len(), if v.has_quads { "" } else { "s" })).collect();
+        let major: String = ["LEFT_K_MAJOR = true", "RIGHT_K_MAJOR = true"].iter().map(|it| if shader.source.code.contains(it) { "K" } else { "-" }).collect();
+        format!("{}#{} {major} g={workgroups}{numbers}{views}", &op[..op.len().min(9)], self.pieces)
+    }
+    // TEMP }
 
     fn share_workspace_binding(&self, shader: &mut Shader) {
         let mut last = 0;

@@ -3,6 +3,7 @@
 use super::{ALIGNMENT, Derived, Lowering};
 use crate::ops::{self, bits_type};
 use crate::shader::{Region, Shader};
+use crate::source::wgsl;
 use weir_ir::kernel::{Arg, Extent, Scan, Search, Sort};
 use weir_ir::{BinaryOp, DType, ReduceOp, Result, ScanOp};
 
@@ -59,7 +60,7 @@ impl Lowering {
             ScanOp::LogAddExp => (BinaryOp::LogAddExp, ops::fold(ReduceOp::Max, dtype).1),
         };
         let (mut shader, ty) = (Shader::default(), bits_type(dtype));
-        shader.source.templates.push(include_str!("../wgsl/scan.wgsl"));
+        shader.source.templates.push(wgsl!("scan"));
         shader.constant("CHUNK", CHUNK);
         shader.constant("TOTALS", totals.is_some());
         shader.numbers([("length", reduced), ("inner", inner), ("chunks", chunks)]);
@@ -112,7 +113,7 @@ impl Lowering {
             // Within one row, any count that its values do not reach will do.
             let [skipped, count] =
                 if row == last_row { [0, units] } else { [first % count, count] };
-            shader.source.templates.push(include_str!("../wgsl/search.wgsl"));
+            shader.source.templates.push(wgsl!("search"));
             shader.numbers([("length", length), ("count", count), ("skipped", skipped)]);
             shader.number("right", usize::from(right));
             shader.input("sorted", Region::dense(sorted, dtype, (last_row + 1 - row) * length));
@@ -133,7 +134,7 @@ impl Lowering {
     ) -> Result<()> {
         let (units, is_last) = (sort.rows * sort.length, merged == sort.length);
         let mut shader = Shader::default();
-        shader.source.templates.push(include_str!("../wgsl/sort.wgsl"));
+        shader.source.templates.push(wgsl!("sort"));
         shader.numbers([("length", sort.length), ("run", run), ("merged", merged)]);
         shader.input("source", Region::dense(sort.source, sort.dtype, units));
         shader.function("key(at: i32) -> vec2u", ops::sort_key(sort.dtype, "source_get(at)"));

@@ -26,15 +26,10 @@ fn put_block(split: i32, batch: i32, row: i32, column: i32, sums: mat4x4f) {
 }
 
 fn run(group: i32, thread: i32) {
-    // Rasterization: neighbouring groups go down bands of 8 tiles, and so share operands in L2.
-    let tiles = p.down * p.across;
-    let tile = group % tiles;
-    let band = tile / (8 * p.across) * 8;
-    let height = min(8, p.down - band);
-    let in_band = tile - band * p.across;
-    let corner = vec2i(band + in_band % height, in_band / height) * 4 * EDGE;
-    let batch = group / tiles % p.batches;
-    let split = group / tiles / p.batches;
+    let tile = tile_of(group);
+    let corner = tile.xy * 4 * EDGE;
+    let batch = tile.z;
+    let split = tile.w;
     locate(batch);
 
     let fetches = thread < 8 * EDGE;

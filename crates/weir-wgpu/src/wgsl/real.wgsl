@@ -24,6 +24,8 @@ fn with_sign(x: f32, like: f32) -> f32 {
 
 fn widen_bfloat16(bits: u32) -> f32 { return float(bits << 16u); }
 fn widen_float16(bits: u32) -> f32 { return unpack2x16float(bits).x; }
+fn split_words(v: vec2u) -> vec4u { return vec4u(v.x & 65535u, v.x >> 16u, v.y & 65535u, v.y >> 16u); }
+fn join_words(v: vec4u) -> vec2u { return v.xz | (v.yw << vec2u(16u)); }
 fn narrow_bfloat16(x: f32) -> u32 {
     let bits = bitcast<u32>(x);
     return select((bits + 0x7fffu + ((bits >> 16u) & 1u)) >> 16u, 0x7fffu, is_nan(x));

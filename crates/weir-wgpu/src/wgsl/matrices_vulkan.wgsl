@@ -1,0 +1,24 @@
+// Cooperative matrices of SIZE by SIZE, and the workgroup memory that they are loaded from: HALVES
+// float16 numbers and SINGLES float32 ones. Positions and pitches count numbers, and are multiples of
+// 16 bytes where a matrix is moved. `matrices_metal.wgsl` and `matrices_emulated.wgsl` define the same.
+//
+// SPIR-V takes pointers to vectors, and then counts a pitch in vectors.
+
+var<workgroup> halves: array<vec4<f16>, HALVES / 4>;
+var<workgroup> singles: array<vec4f, SINGLES / 4>;
+
+fn put_halves(at: i32, bits: vec2u) { halves[u32(at) / 4u] = bitcast<vec4<f16>>(bits); }
+fn put_singles(at: i32, quad: vec4f) { singles[u32(at) / 4u] = quad; }
+fn get_singles(at: i32) -> vec4f { return singles[u32(at) / 4u]; }
+
+fn load_left(at: i32, pitch: i32, is_row_major: bool) -> Left {
+    if is_row_major { return coopLoadT<Left>(&halves[u32(at) / 4u], u32(pitch) / 4u); }
+    return coopLoad<Left>(&halves[u32(at) / 4u], u32(pitch) / 4u);
+}
+fn load_right(at: i32, pitch: i32, is_row_major: bool) -> Right {
+    if is_row_major { return coopLoadT<Right>(&halves[u32(at) / 4u], u32(pitch) / 4u); }
+    return coopLoad<Right>(&halves[u32(at) / 4u], u32(pitch) / 4u);
+}
+fn load_sums(at: i32, pitch: i32) -> Sums { return coopLoadT<Sums>(&singles[u32(at) / 4u], u32(pitch) / 4u); }
+fn store_sums(sums: Sums, at: i32, pitch: i32) { coopStoreT(sums, &singles[u32(at) / 4u], u32(pitch) / 4u); }
+fn multiply_add(a: Left, b: Right, sums: Sums) -> Sums { return coopMultiplyAdd(a, b, sums); }
