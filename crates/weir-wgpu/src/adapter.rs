@@ -71,6 +71,7 @@ impl Adapter {
             Some(Language::Emulated) => SUBGROUPS,
             Some(_) => MATRICES,
         };
+        if let Ok(v) = std::env::var("WEIR_VALIDATE") { limits.max_compute_workgroup_storage_size = 32768; matrices = Some(if v == "metal" { Matrices { size: 8, lanes: [32, 32], language: Language::Metal } } else { Matrices { size: 16, lanes: [32, 32], language: Language::SpirV } }); } // TEMP
         features |= self.0.features() & Features::TIMESTAMP_QUERY; // TEMP
         if std::env::var("WEIR_SAY").is_ok() { eprintln!("{about:?} {matrices:?} {:?} {limits:?}", self.0.cooperative_matrix_properties()); } // TEMP
         let offered =

@@ -86,6 +86,22 @@ fn layout(context: &Context, bindings: usize) -> BindGroupLayout {
 }
 
 fn compile(context: &Context, source: &Source, layout: &BindGroupLayout) -> Result<Pipeline> {
+    // TEMP {
+    if std::env::var("WEIR_VALIDATE").is_ok() && !source.directives.is_empty() {
+        let text = source.text();
+        std::fs::write("/tmp/wj/last.wgsl", &text).unwrap();
+        let module = naga::front::wgsl::parse_str(&text).unwrap_or_else(|error| panic!("{}", error.emit_to_string(&text)));
+        let info = naga::valid::Validator::new(naga::valid::ValidationFlags::all(), naga::valid::Capabilities::all()).validate(&module).unwrap_or_else(|error| panic!("{}", error.emit_to_string(&text)));
+        let options = naga::back::spv::Options { lang_version: (1, 6), ..Default::default() };
+        let words = naga::back::spv::write_vec(&module, &info, &options, None).unwrap();
+        let name = format!("/tmp/wj/spv/{}", words.len());
+        std::fs::write(format!("{name}.spv"), bytemuck::cast_slice(&words)).unwrap();
+        let options = naga::back::msl::Options { lang_version: (2, 4), ..Default::default() };
+        std::fs::write(format!("{name}.metal"), naga::back::msl::write_string(&module, &info, &options, &Default::default()).unwrap().0).unwrap();
+        let empty = Source { code: "fn run(a: i32, b: i32) {}".into(), parameters: "grid_width: i32, workgroups: i32,".into(), ..Default::default() };
+        return compile(context, &empty, layout).map(|it| Pipeline { source: source.clone(), ..it });
+    }
+    // TEMP }
     let compiled = context.attempt(|device| {
         let text = wgpu::ShaderSource::Wgsl(source.text().into());
         let descriptor = wgpu::ShaderModuleDescriptor { label: None, source: text };

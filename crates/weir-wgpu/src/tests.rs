@@ -1,7 +1,7 @@
 //! What the Python tests cannot reach: the translation to Metal, and the loss of a device.
 
 use crate::Adapter;
-use crate::abilities::Abilities;
+use crate::abilities::{Abilities, Language, Matrices};
 use crate::lower::Lowering;
 use crate::source::Source;
 use naga::valid::{Capabilities, ValidationFlags, Validator};
@@ -101,10 +101,10 @@ fn products() -> Vec<Kernel> {
     [&plain[..], &quantized, &convolutions].concat()
 }
 
-fn attention(length: usize, has_backward: bool) -> Kernel {
-    let shape = [2, 4, length, 192];
+fn attention(dtype: DType, [length, width]: [usize; 2], has_backward: bool) -> Kernel {
+    let shape = [2, 4, length, width];
     let of = |dtype| dense(dtype, &shape);
-    let [q, k, v, out, cotangent] = [DType::F32; 5].map(of);
+    let [q, k, v, out, cotangent] = [dtype; 5].map(of);
     Kernel::Attention(Box::new(Attention {
         scoring: Scoring {
             scale: 0,
@@ -119,19 +119,22 @@ fn attention(length: usize, has_backward: bool) -> Kernel {
         k,
         v,
         mask: Some(of(DType::Bool)),
-        sinks: Some(of(DType::F32)),
+        sinks: Some(of(dtype)),
         out,
-        backward: has_backward.then(|| Backward { cotangent, gradients: [DType::F32; 4].map(of) }),
+        backward: has_backward.then(|| Backward { cotangent, gradients: [dtype; 4].map(of) }),
     }))
 }
 
-fn others() -> [Kernel; 8] {
+fn others() -> [Kernel; 11] {
     let (dtype, source, out) = (DType::F32, 1, 2);
     let extent = Extent { outer: 2, reduced: 100, inner: 3 };
     [
-        attention(1, false),
-        attention(64, false),
-        attention(64, true),
+        attention(dtype, [1, 192], false),
+        attention(dtype, [64, 192], false),
+        attention(dtype, [64, 192], true),
+        attention(DType::BF16, [64, 128], false),
+        attention(DType::F16, [64, 40], false),
+        attention(DType::BF16, [64, 64], true),
         Kernel::Gather(Gather {
             index_shape: [7][..].into(),
             slice: [3][..].into(),

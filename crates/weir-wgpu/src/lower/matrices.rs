@@ -29,7 +29,6 @@ impl Shader {
         self.constant("SUBGROUPS", subgroups);
         let multiplies = if fewest == most { "true" } else { "subgroup < SUBGROUPS" };
         self.function("multiplies() -> bool", multiplies);
-        self.line("fn subgroup_barrier() { subgroupBarrier(); }");
         let functions = match language {
             Language::SpirV => wgsl!("matrices_vulkan"),
             Language::Metal => wgsl!("matrices_metal"),

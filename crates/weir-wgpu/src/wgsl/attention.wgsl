@@ -41,24 +41,32 @@ fn owned_count() -> i32 { return select(p.rows, p.keys, OWNS_KEYS); }
 // Items past the end repeat the last one, and are not stored.
 fn owned(i: i32) -> i32 { return min(first_owned + i, owned_count() - 1); }
 
-// Takes this group's items, and gives the range of the others that can have weight.
+fn key_number(key: i32) -> i32 { return (batch * p.kv_heads + kv_head) * p.keys + key; }
+
+// The ranges that the window lets through.
+fn keys_seen_by(row: i32) -> vec2i {
+    return clamp(query_of(row) + (p.keys - p.queries + 1) + vec2i(-p.window_left, p.window_right), vec2i(), vec2i(p.keys));
+}
+fn rows_that_see(key: i32) -> vec2i {
+    return clamp(key - (p.keys - p.queries) + vec2i(-p.window_right, p.window_left), vec2i(), vec2i(p.queries)) * p.gqa_ratio;
+}
+// Whether any row sees a key. If none does, it is read as zeros, since it may hold NaNs.
+fn is_used(key: i32) -> bool { return key >= keys_seen_by(0).x && mask_lets_through(key); }
+
+// Takes this group's items, and gives the range of the others that can have weight. Under a causal
+// mask the last rows have the most work, so they start first.
 fn begin(group: i32) -> vec2i {
-    let tiles = (owned_count() + OWNED - 1) / OWNED;
-    first_owned = group % tiles * OWNED;
-    kv_head = group / tiles % p.kv_heads;
-    batch = group / tiles / p.kv_heads;
-    let count = select(p.keys, p.rows, OWNS_KEYS);
-    let ends = vec2i(first_owned, owned(OWNED - 1));
-    if OWNS_KEYS {
-        return clamp(ends - (p.keys - p.queries) + vec2i(-p.window_right, p.window_left), vec2i(), vec2i(p.queries)) * p.gqa_ratio;
-    }
-    return clamp(ends / p.gqa_ratio + (p.keys - p.queries + 1) + vec2i(-p.window_left, p.window_right), vec2i(), vec2i(count));
+    let tile = group / p.all_heads;
+    first_owned = select((p.rows - 1) / OWNED - tile, tile, OWNS_KEYS) * OWNED;
+    kv_head = group % p.kv_heads;
+    batch = group % p.all_heads / p.kv_heads;
+    if OWNS_KEYS { return vec2i(rows_that_see(first_owned).x, rows_that_see(owned(OWNED - 1)).y); }
+    return vec2i(keys_seen_by(first_owned).x, keys_seen_by(owned(OWNED - 1)).y);
 }
 
 fn score(product: f32, row: i32, key: i32) -> f32 {
-    let next = query_of(row) + p.keys + 1 - p.queries;
-    let is_seen = (key >= next - p.window_left) & (key < next + p.window_right);
-    return select(HIDDEN, masked(product * bitcast<f32>(p.scale), row, key), is_seen);
+    let seen = keys_seen_by(row);
+    return select(HIDDEN, masked(product * bitcast<f32>(p.scale), row, key), (key >= seen.x) & (key < seen.y));
 }
 
 fn scores(products: vec4f, rows: vec4i, keys: vec4i) -> vec4f {

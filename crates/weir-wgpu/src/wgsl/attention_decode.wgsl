@@ -19,11 +19,12 @@ struct Four {
     values: mat4x4f,
 }
 
-// Keys from `end` on have no values.
+// Keys from `end` on, and hidden ones, have no values.
 fn fetch(query: vec4f, first: i32, end: i32, at: i32) -> Four {
     let wanted = first + TEAMS * vec4i(0, 1, 2, 3);
     let keys = min(wanted, vec4i(end - 1));
-    let values = value_quads(keys, select(vec4i(4 * LANES), vec4i(at), wanted == keys));
+    let is_seen = bitcast<vec4u>(scores(vec4f(), vec4i(first_owned), keys)) != vec4u(HIDDEN_BITS);
+    let values = value_quads(keys, select(vec4i(4 * LANES), vec4i(at), is_seen & (wanted == keys)));
     return Four(keys, wanted == keys, query * key_quads(keys, at), values);
 }
 

@@ -3,7 +3,9 @@
 
 fn run(group: i32, thread: i32) {
     let at = first_feature(group, thread);
-    for (var others = begin(group / SLICES); others.x < others.y; others.x += 64) {
+    var others = begin(group / SLICES);
+    if !is_too_wide() { return; }
+    for (; others.x < others.y; others.x += 64) {
         let before = highest;
         let weights = online_softmax(score_block(others, thread), thread);
         scale_sums(weights_of(before, highest));

@@ -3,7 +3,7 @@
 
 fn totals_of(row: i32) -> vec4f { return bitcast<vec4f>(totals_get4(4 * row_number(row))); }
 
-// The columns of `totals` hold what `attention_statistics.wgsl` found for each lane's row.
+// The columns of `totals` hold what `attention_totals.wgsl` keeps for each lane's row.
 fn weigh(column: vec4f, d_weights: vec4f, other: i32, end: i32, own_totals: mat4x4f) -> vec4f {
     var totals = own_totals;
     if OWNS_KEYS {
@@ -20,6 +20,7 @@ fn weigh(column: vec4f, d_weights: vec4f, other: i32, end: i32, own_totals: mat4
 fn run(group: i32, thread: i32) {
     let at = first_feature(group, thread);
     var others = begin(group / SLICES);
+    if !is_too_wide() { return; }
     var totals = mat4x4f();
     if !OWNS_KEYS {
         let rows = own_items(thread);

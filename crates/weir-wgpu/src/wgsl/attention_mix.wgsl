@@ -9,7 +9,7 @@ fn first_feature(group: i32, thread: i32) -> i32 { return group % SLICES * 128 +
 
 fn fetch_mixed(item: i32, end: i32, at: i32) -> mat2x4f {
     let offset = mixed_offset(min(item, end - 1));
-    let low = select(MIXED_WIDTH, at, item < end);
+    let low = select(MIXED_WIDTH, at, item < end && (OWNS_KEYS || is_used(item)));
     return mat2x4f(mixed_features(offset, low), mixed_features(offset, low + 64));
 }
 

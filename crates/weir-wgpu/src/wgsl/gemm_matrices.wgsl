@@ -170,7 +170,7 @@ fn run(group: i32, thread: i32) {
     let scratch = subgroup * SIZE * SUMS_PITCH;
     for (var index = 0; index < DOWN * ACROSS; index++) {
         UNROLL i < DOWN { UNROLL j < ACROSS { if index == i * ACROSS + j { store_sums(sums[i * ACROSS + j], scratch, SUMS_PITCH); } } }
-        subgroup_barrier();
+        subgroupBarrier();
         // Lanes without a quad of their own repeat another's, since all must take part.
         for (var first = 0; first < SIZE * SIZE / 4; first += lanes) {
             let quad = u32(first + lane) % (SIZE * SIZE / 4);
@@ -180,6 +180,6 @@ fn run(group: i32, thread: i32) {
             if SCALED { values = unscaled(values, corner, place, steps); }
             if first + lane < SIZE * SIZE / 4 { put(tile.w, tile.z, corner.x + place.x, corner.y + place.y, values); }
         }
-        subgroup_barrier();
+        subgroupBarrier();
     }
 }

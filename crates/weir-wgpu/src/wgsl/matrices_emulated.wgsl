@@ -1,22 +1,40 @@
 // As `matrices_vulkan.wgsl`, in plain arithmetic, so that tests run the shaders on any adapter. Each
-// of a subgroup's first 8 lanes holds a row of 8 by 8 sums. An operand is only its place in `halves`:
-// a position, and the steps between rows and between columns.
+// of a subgroup's first 8 lanes holds a row of an 8 by 8 matrix, or of the right one as it is stored.
 
-alias Left = vec3i;
-alias Right = vec3i;
+alias Left = mat2x4f;
+struct Right { stored: vec4u, is_row_major: bool }
 alias Sums = mat2x4f;
 
 var<workgroup> halves: array<vec2u, HALVES / 4>;
 var<workgroup> singles: array<vec4f, SINGLES / 4>;
 
-fn put_halves(at: i32, bits: vec2u) { halves[at / 4] = bits; }
-fn put_singles(at: i32, quad: vec4f) { singles[at / 4] = quad; }
-fn get_singles(at: i32) -> vec4f { return singles[at / 4]; }
-fn get_half(at: i32) -> f32 { return unpack2x16float(halves[at / 4][at / 2 % 2])[at % 2]; }
+fn put_halves(at: i32, bits: vec2u) { halves[at >> 2u] = bits; }
+fn put_singles(at: i32, quad: vec4f) { singles[at >> 2u] = quad; }
+fn get_singles(at: i32) -> vec4f { return singles[at >> 2u]; }
 
-fn load_left(at: i32, pitch: i32, is_row_major: bool) -> Left { return select(vec3i(at, 1, pitch), vec3i(at, pitch, 1), is_row_major); }
-fn load_right(at: i32, pitch: i32, is_row_major: bool) -> Right { return load_left(at, pitch, is_row_major); }
-fn load_sums(at: i32, pitch: i32) -> Sums { return Sums(get_singles(at + lane % 8 * pitch), get_singles(at + lane % 8 * pitch + 4)); }
+fn stored_row_of_lane(at: i32, pitch: i32) -> vec4u {
+    let first = (at + (lane & 7) * pitch) >> 2u;
+    return vec4u(halves[first], halves[first + 1]);
+}
+fn widen_octet(v: vec4u) -> mat2x4f {
+    return mat2x4f(vec4f(unpack2x16float(v.x), unpack2x16float(v.y)), vec4f(unpack2x16float(v.z), unpack2x16float(v.w)));
+}
+// Drops the first of eight numbers, and appends one.
+fn shifted(eight: mat2x4f, last: f32) -> mat2x4f { return mat2x4f(vec4f(eight[0].yzw, eight[1].x), vec4f(eight[1].yzw, last)); }
+// 8, but only at run time, which keeps loops from being unrolled.
+fn eight_steps() -> u32 { return 8u + (u32(p.grid_width) >> 31u); }
+
+fn load_left(at: i32, pitch: i32, is_row_major: bool) -> Left {
+    let stored = stored_row_of_lane(at, pitch);
+    if is_row_major { return widen_octet(stored); }
+    var row = Left();
+    for (var i = 0u; i < eight_steps(); i++) {
+        row = shifted(row, unpack2x16float(subgroupShuffle(stored, i)[(lane & 7) >> 1u])[lane & 1]);
+    }
+    return row;
+}
+fn load_right(at: i32, pitch: i32, is_row_major: bool) -> Right { return Right(stored_row_of_lane(at, pitch), is_row_major); }
+fn load_sums(at: i32, pitch: i32) -> Sums { return Sums(get_singles(at + (lane & 7) * pitch), get_singles(at + (lane & 7) * pitch + 4)); }
 fn store_sums(sums: Sums, at: i32, pitch: i32) {
     if lane < 8 {
         put_singles(at + lane * pitch, sums[0]);
@@ -25,11 +43,15 @@ fn store_sums(sums: Sums, at: i32, pitch: i32) {
 }
 fn multiply_add(a: Left, b: Right, sums: Sums) -> Sums {
     var row = sums;
-    // The bound is 64 only at run time, which keeps the loop from being unrolled.
-    for (var i = 0; i < 64 + (p.grid_width >> 31u); i++) {
-        let term = get_half(a.x + lane % 8 * a.y + i % 8 * a.z) * get_half(b.x + i % 8 * b.y + i / 8 * b.z);
-        let is_own = vec4i(i / 8 % 4) == vec4i(0, 1, 2, 3);
-        row = Sums(select(row[0], row[0] + term, is_own & vec4(i < 32)), select(row[1], row[1] + term, is_own & vec4(i >= 32)));
+    var factors = a;
+    for (var i = 0u; i < eight_steps(); i++) {
+        let other = widen_octet(subgroupShuffle(b.stored, i));
+        if b.is_row_major {
+            row += other * factors[0].x;
+            factors = shifted(factors, 0);
+        } else {
+            row = shifted(row, row[0].x + dot(a[0], other[0]) + dot(a[1], other[1]));
+        }
     }
     return row;
 }

@@ -19,5 +19,9 @@ fn load_right(at: i32, pitch: i32, is_row_major: bool) -> Right {
     return coopLoad<Right>(&halves[at], u32(pitch));
 }
 fn load_sums(at: i32, pitch: i32) -> Sums { return coopLoadT<Sums>(&singles[at], u32(pitch)); }
-fn store_sums(sums: Sums, at: i32, pitch: i32) { coopStoreT(sums, &singles[at], u32(pitch)); }
+fn store_sums(sums: Sums, at: i32, pitch: i32) {
+    let place = &singles[at];
+    let stride = u32(pitch);
+    coopStoreT(sums, place, stride);
+}
 fn multiply_add(a: Left, b: Right, sums: Sums) -> Sums { return coopMultiplyAdd(a, b, sums); }

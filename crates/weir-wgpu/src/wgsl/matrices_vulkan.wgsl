@@ -20,5 +20,10 @@ fn load_right(at: i32, pitch: i32, is_row_major: bool) -> Right {
     return coopLoad<Right>(&halves[u32(at) / 4u], u32(pitch) / 4u);
 }
 fn load_sums(at: i32, pitch: i32) -> Sums { return coopLoadT<Sums>(&singles[u32(at) / 4u], u32(pitch) / 4u); }
-fn store_sums(sums: Sums, at: i32, pitch: i32) { coopStoreT(sums, &singles[u32(at) / 4u], u32(pitch) / 4u); }
+// naga emits a store before its arguments, unless they are named first.
+fn store_sums(sums: Sums, at: i32, pitch: i32) {
+    let place = &singles[u32(at) / 4u];
+    let stride = u32(pitch) / 4u;
+    coopStoreT(sums, place, stride);
+}
 fn multiply_add(a: Left, b: Right, sums: Sums) -> Sums { return coopMultiplyAdd(a, b, sums); }
