@@ -66,6 +66,9 @@ impl Adapter {
                 ));
             }
         }
+        if about.backend == wgpu::Backend::Vulkan {
+            features |= Features::PASSTHROUGH_SHADERS;
+        }
         features |= match matrices.map(|it| it.language) {
             None => Features::empty(),
             Some(Language::Emulated) => SUBGROUPS,
@@ -117,7 +120,7 @@ impl Adapter {
                 fft_kernels: false,
                 factorizations: false,
                 custom_kernels: false,
-                concurrent_kernels: false,
+                concurrent_kernels: true,
                 sort_pass_per_byte: false,
                 gather_in_scatter: false,
                 shared_scatter_sort: false,

@@ -91,7 +91,12 @@ impl Backend for Device {
     }
 
     fn prepare(&self, kernels: Vec<Kernel>) -> Result<Box<dyn Program>> {
-        Ok(Box::new(self.shared.context.guard(|| Commands::new(self.shared.clone(), kernels))?))
+        self.prepare_concurrent(kernels, &[])
+    }
+
+    fn prepare_concurrent(&self, kernels: Vec<Kernel>, overlaps: &[bool]) -> Result<Box<dyn Program>> {
+        let prepare = || Commands::new(self.shared.clone(), kernels, overlaps);
+        Ok(Box::new(self.shared.context.guard(prepare)?))
     }
 
     unsafe fn upload(&self, to: Address, bytes: &[u8]) -> Result<()> {

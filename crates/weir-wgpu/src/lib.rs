@@ -17,6 +17,7 @@ mod program;
 mod queue;
 mod shader;
 mod source;
+mod spirv;
 #[cfg(test)]
 mod tests;
 

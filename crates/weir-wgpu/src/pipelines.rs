@@ -2,6 +2,7 @@
 
 use crate::context::Context;
 use crate::source::Source;
+use crate::spirv;
 use foldhash::{HashMap, HashSet};
 use std::sync::Arc;
 use weir_ir::Result;
@@ -86,29 +87,46 @@ fn layout(context: &Context, bindings: usize) -> BindGroupLayout {
 }
 
 fn compile(context: &Context, source: &Source, layout: &BindGroupLayout) -> Result<Pipeline> {
+    let text = source.text();
+    let is_vulkan = context.device.features().contains(wgpu::Features::PASSTHROUGH_SHADERS);
+    let words = is_vulkan.then(|| spirv::translate(&text, source.uses_subgroups)).transpose()?;
     // TEMP {
-    if std::env::var("WEIR_VALIDATE").is_ok() && !source.directives.is_empty() {
-        let text = source.text();
-        std::fs::write("/tmp/wj/last.wgsl", &text).unwrap();
-        let module = naga::front::wgsl::parse_str(&text).unwrap_or_else(|error| panic!("{}", error.emit_to_string(&text)));
-        let info = naga::valid::Validator::new(naga::valid::ValidationFlags::all(), naga::valid::Capabilities::all()).validate(&module).unwrap_or_else(|error| panic!("{}", error.emit_to_string(&text)));
-        let options = naga::back::spv::Options { lang_version: (1, 6), ..Default::default() };
-        let words = naga::back::spv::write_vec(&module, &info, &options, None).unwrap();
+    if std::env::var("WEIR_VALIDATE").is_ok() && !source.views.is_empty() {
+        let (module, info) = spirv::parse(&text)?;
+        let words = words.unwrap();
         let name = format!("/tmp/wj/spv/{}", words.len());
+        std::fs::write(format!("{name}.wgsl"), &text).unwrap();
         std::fs::write(format!("{name}.spv"), bytemuck::cast_slice(&words)).unwrap();
         let options = naga::back::msl::Options { lang_version: (2, 4), ..Default::default() };
         std::fs::write(format!("{name}.metal"), naga::back::msl::write_string(&module, &info, &options, &Default::default()).unwrap().0).unwrap();
-        let empty = Source { code: "fn run(a: i32, b: i32) {}".into(), parameters: "grid_width: i32, workgroups: i32,".into(), ..Default::default() };
+        let empty = Source { code: "fn run(a: i32, b: i32) {}".into(), parameters: vec!["grid_width".into(), "workgroups".into()], ..Default::default() };
         return compile(context, &empty, layout).map(|it| Pipeline { source: source.clone(), ..it });
     }
     // TEMP }
     let compiled = context.attempt(|device| {
-        let text = wgpu::ShaderSource::Wgsl(source.text().into());
-        let descriptor = wgpu::ShaderModuleDescriptor { label: None, source: text };
         // SAFETY: shaders check the indices and divisors that come from data, and stay within the
-        // regions that they declare. Their loops end.
+        // regions that they declare. Their loops end, and their bindings are those of the layout.
         let module = unsafe {
-            device.create_shader_module_trusted(descriptor, wgpu::ShaderRuntimeChecks::unchecked())
+            match words {
+                Some(words) => {
+                    let main = wgpu::PassthroughShaderEntryPoint {
+                        name: "main".into(),
+                        workgroup_size: (source.threads() as u32, 1, 1),
+                    };
+                    device.create_shader_module_passthrough(wgpu::ShaderModuleDescriptorPassthrough {
+                        entry_points: vec![main].into(),
+                        spirv: Some(words.into()),
+                        ..Default::default()
+                    })
+                }
+                None => device.create_shader_module_trusted(
+                    wgpu::ShaderModuleDescriptor {
+                        label: None,
+                        source: wgpu::ShaderSource::Wgsl(text.into()),
+                    },
+                    wgpu::ShaderRuntimeChecks::unchecked(),
+                ),
+            }
         };
         let layout = device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
             bind_group_layouts: &[Some(layout)],
@@ -119,7 +137,7 @@ fn compile(context: &Context, source: &Source, layout: &BindGroupLayout) -> Resu
             label: None,
             layout: Some(&layout),
             module: &module,
-            entry_point: None,
+            entry_point: Some("main"),
             compilation_options: wgpu::PipelineCompilationOptions {
                 zero_initialize_workgroup_memory: false,
                 ..Default::default()

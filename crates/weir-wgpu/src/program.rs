@@ -113,6 +113,7 @@ fn submit(shared: &Shared, commands: &mut [Command], table: &Table) -> Result<us
     let (context, blocks) = (&shared.context, &mut *shared.blocks.lock());
     let mut encoder = context.device.create_command_encoder(&Default::default());
     // TEMP {
+    let t0 = std::time::Instant::now();
     let trace = std::env::var("WEIR_TRACE").ok().map(|path| (path, context.device.create_query_set(&wgpu::QuerySetDescriptor { label: None, ty: wgpu::QueryType::Timestamp, count: 4096 })));
     let mut labels = Vec::new();
     // TEMP }
@@ -185,15 +186,20 @@ fn submit(shared: &Shared, commands: &mut [Command], table: &Table) -> Result<us
         return Ok(taken);
     }
     // TEMP }
+    if std::env::var("WEIR_HOST").is_ok() { let t1 = t0.elapsed(); let r = shared.queue.submit(context, encoder, slots).map(|_| taken); eprintln!("submit {taken}: record {t1:?} all {:?} uniform {}", t0.elapsed(), numbers.len()); return r; } // TEMP
     shared.queue.submit(context, encoder, slots).map(|_| taken)
 }
 
 impl Commands {
-    pub fn new(shared: Arc<Shared>, kernels: Vec<Kernel>) -> Result<Commands> {
+    /// `overlaps` is as for [`weir_ir::backend::Backend::prepare_concurrent`], or empty.
+    pub fn new(shared: Arc<Shared>, kernels: Vec<Kernel>, overlaps: &[bool]) -> Result<Commands> {
         let (mut lowering, mut starts) = (Lowering::new(shared.context.abilities), vec![0]);
-        for kernel in kernels {
-            lowering.kernel(kernel)?;
-            starts.push(lowering.dispatches.len());
+        let mut kernels = kernels.into_iter();
+        while kernels.len() > 0 {
+            // All of a concurrent kernel group runs with its first kernel.
+            let count = 1 + overlaps.iter().skip(starts.len()).take_while(|it| **it).count();
+            lowering.concurrent_kernels(kernels.by_ref().take(count))?;
+            starts.resize(starts.len() + count, lowering.dispatches.len());
         }
         let Lowering { dispatches, derived, workspace_bytes, .. } = lowering;
         let sources: Vec<_> = dispatches.iter().map(|dispatch| &dispatch.shader.source).collect();

@@ -2,7 +2,8 @@
 
 use crate::abilities::Abilities;
 use crate::ops::{narrow, widen};
-use crate::source::{Source, THREADS, View, emit};
+use crate::source::{Source, THREADS, View, emit, names};
+use foldhash::HashSet;
 use std::fmt::Display;
 use std::ops::Range;
 use weir_ir::DType;
@@ -79,6 +80,8 @@ pub struct Shader {
     pub parameters: Vec<Parameter>,
     /// One for each of the source's views.
     pub regions: Vec<Region>,
+    /// At least as much as its workgroup memory takes.
+    pub workgroup_bytes: usize,
 }
 
 impl Shader {
@@ -97,13 +100,24 @@ impl Shader {
 
     /// Returns the expression that reads it.
     pub fn parameter(&mut self, name: impl Display, value: Parameter) -> String {
-        emit!(self.source.parameters, "{name}: i32,");
+        self.source.parameters.push(name.to_string());
         self.parameters.push(value);
         format!("p.{name}")
     }
 
     pub fn has_parameter(&self, name: &str) -> bool {
-        self.source.parameters.lines().any(|line| line.split(':').next() == Some(name))
+        self.source.parameters.iter().any(|it| it == name)
+    }
+
+    /// Drops the parameters that the code does not read. A command can carry only so many.
+    pub fn drop_unread_parameters(&mut self) {
+        let Source { code, templates, parameters, .. } = &mut self.source;
+        let texts = templates.iter().copied().chain([code.as_str()]);
+        let fields = texts.flat_map(|text| text.split("p.").skip(1));
+        let read = HashSet::from_iter(fields.filter_map(|rest| names(rest).next()));
+        let mut is_read = parameters.iter().map(|name| read.contains(name.as_str()));
+        self.parameters.retain(|_| is_read.next() == Some(true));
+        parameters.retain(|name| read.contains(name.as_str()));
     }
 
     pub fn number(&mut self, name: impl Display, value: impl TryInto<i64>) -> String {
@@ -177,6 +191,7 @@ impl Shader {
 
     /// Defines `NAME_quad(at, count)`: the first `count` of four floats, and zeros for the rest.
     /// They lie `step` apart. For a 16-bit dtype, `NAME_eight(at, count)` likewise gives an octet's bits.
+    /// `NAME_two(at, count)` gives two quads.
     pub fn float_input(&mut self, name: &str, region: Region, step: &str) {
         let lanes = [0, 1, 2, 3].map(|lane| match region.has_quads {
             true => format!("v[{lane}]"),
@@ -189,6 +204,11 @@ impl Shader {
         };
         self.line(format!("fn {name}_quad(at: i32, count: i32) -> vec4f {{ {load}"));
         self.line(format!("return select(vec4f(), vec4f({lanes}), {exists}); }}"));
+        let pair = match region.has_octets {
+            true => format!("widen_octet_{}({name}_eight(at, count))", region.dtype),
+            false => format!("mat2x4f({name}_quad(at, count), {name}_quad(at + 4 * {step}, count - 4))"),
+        };
+        self.function(format!("{name}_two(at: i32, count: i32) -> mat2x4f"), pair);
         if region.dtype.size() == 2 {
             let loads = match (region.has_octets, region.has_quads) {
                 (true, _) => format!("if count > 0 {{ v = {name}_get8(at); }}"),
@@ -233,6 +253,7 @@ impl Shader {
         let exchange = format!("var<workgroup> exchange_{ty}: array<{ty}, THREADS>;");
         if end > team.subgroup.max(step) && !self.source.code.contains(&exchange) {
             self.line(exchange);
+            self.workgroup_bytes += THREADS * if ty.starts_with("vec4") { 16 } else { 8 };
         }
         self.source.uses_subgroups |= step < end.min(team.subgroup);
         let text = &mut self.source.code;

@@ -40,7 +40,7 @@ pub struct Source {
     pub code: String,
     pub templates: Vec<&'static str>,
     /// The fields of `p`, each an `i32`. After them comes each view's first element in its binding.
-    pub parameters: String,
+    pub parameters: Vec<String>,
     /// Whether `p` comes with the command, and not from a buffer.
     pub has_immediates: bool,
     pub uses_subgroups: bool,
@@ -149,12 +149,21 @@ impl Source {
         self.views.iter().map(|view| view.binding + 1).max().unwrap_or(0)
     }
 
+    pub fn threads(&self) -> usize {
+        if self.threads == 0 { THREADS } else { self.threads }
+    }
+
+    /// Its own code, and that of its templates.
+    pub fn body(&self) -> String {
+        self.code.clone() + &unrolled(&self.templates.concat(), &self.code)
+    }
+
     /// Every binding is writable, since wgpu refuses a buffer that is bound in two ways at once.
     pub fn text(&self) -> String {
         let mut text = String::from(self.directives);
-        let starts: String =
-            self.views.iter().map(|view| format!("{}_start: i32, ", view.name)).collect();
-        emit!(text, "struct Parameters {{ {}{starts}}}", self.parameters);
+        let starts = self.views.iter().map(|view| format!("{}_start", view.name));
+        let fields = self.parameters.iter().cloned().chain(starts).map(|name| name + ": i32, ");
+        emit!(text, "struct Parameters {{ {}}}", String::from_iter(fields));
         text += match self.has_immediates {
             true => "var<immediate> p: Parameters;\n",
             false => "@group(0) @binding(0) var<uniform> p: Parameters;\n",
@@ -171,10 +180,8 @@ impl Source {
             let place = format!("@group(0) @binding({})", binding + 1);
             emit!(text, "{place} var<storage, read_write> memory{binding}: array<{element}>;");
         }
-        let templates = unrolled(&self.templates.concat(), &self.code);
-        let main = entry_point(self.uses_subgroups);
-        let threads = if self.threads == 0 { THREADS } else { self.threads };
-        emit!(text, "const THREADS = {threads};\n{}{templates}\n{main}", self.code);
+        emit!(text, "const THREADS = {};", self.threads());
+        emit!(text, "{}\n{}", self.body(), entry_point(self.uses_subgroups));
         with_library(text)
     }
 }
@@ -225,8 +232,12 @@ fn unrolled(template: &str, code: &str) -> String {
     text + &unrolled(rest, code)
 }
 
-fn names(text: &str) -> impl Iterator<Item = &str> {
-    text.split(|letter: char| !letter.is_ascii_alphanumeric() && letter != '_')
+pub fn is_in_name(letter: char) -> bool {
+    letter.is_ascii_alphanumeric() || letter == '_'
+}
+
+pub fn names(text: &str) -> impl Iterator<Item = &str> {
+    text.split(|letter| !is_in_name(letter))
 }
 
 /// Appends the library's functions that the text reaches. Translating all would take much longer.

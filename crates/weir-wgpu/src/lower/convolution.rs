@@ -1,7 +1,7 @@
 //! Convolution and its gradients, each as an implicit GEMM for each group; see `convolution.wgsl`.
 
 use super::Lowering;
-use super::gemm::{Gemm, is_gemv};
+use super::gemm::{Gemm, Method, is_gemv};
 use super::phases::gains_from_phases;
 use crate::shader::{Region, Shader};
 use crate::source::wgsl;
@@ -51,8 +51,13 @@ impl Lowering {
         };
         // One image chooses the method, so that the batch does not.
         let rows = if result == Role::Weights { m } else { of.places(placed) };
-        let matrices = self.matrices_for(convolve.dtype).filter(|_| !is_gemv(rows, n));
-        let in_octets = matrices.is_some();
+        let method = match self.matrices_for(convolve.dtype) {
+            Some(matrices) if !is_gemv(rows, n) => Method::Matrices(matrices),
+            _ if result == Role::Weights || !is_gemv(rows, n) => Method::OneChain,
+            _ if is_gemv(m, n) => Method::Gemv,
+            _ => Method::Tiles,
+        };
+        let in_octets = matches!(method, Method::Matrices(_));
         let mut read = |name: &str, role: Role, run: usize| {
             let region = Region::dense(convolve.address(role), convolve.dtype, of.elements(role));
             let (has_quads, has_octets) = (run % 4 == 0, in_octets && run % 8 == 0);
@@ -82,6 +87,8 @@ impl Lowering {
         shader.loaders(other, "other", place, in_octets);
         let arguments = "stored_row: i32, at: i32";
         shader.function(format!("{patches}({arguments}) -> vec4f"), "patches(stored_row, at)");
+        let pair = "mat2x4f(patches(stored_row, at), patches(stored_row, at + 4))";
+        shader.function(format!("{patches}_pair({arguments}) -> mat2x4f"), pair);
         if in_octets {
             shader.constant("WHOLE_OCTETS", depth % 8 == 0);
             shader.source.templates.push(wgsl!("convolution_octets"));
@@ -93,7 +100,7 @@ impl Lowering {
         let strides = strides.iter().map(|&stride| stride as isize).collect();
         let out = Access { address: convolve.out, dtype: convolve.dtype, strides };
         let gemm =
-            Gemm { batches: groups, m, n, k, k_major, out, has_epilogue: false, packed_run: None, matrices };
+            Gemm { method, batches: groups, m, n, k, k_major, out, has_epilogue: false, packed_run: None };
         self.gemm("conv", shader, gemm)
     }
 

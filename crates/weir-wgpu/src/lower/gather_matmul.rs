@@ -1,7 +1,7 @@
 //! Quantized and mixture-of-experts matmuls.
 
 use super::Lowering;
-use super::gemm::{Gemm, is_gemv};
+use super::gemm::{Gemm, Method, is_gemv};
 use crate::ops::widen;
 use crate::shader::{Region, Shader};
 use crate::source::wgsl;
@@ -12,6 +12,11 @@ use weir_ir::shape::contiguous_strides;
 
 /// About the most that dequantized weights take of the workspace.
 const PANEL_BYTES: usize = 64 << 20;
+
+/// How many weights a thread decodes at a time. They fill whole words, and share their factors.
+fn run_of(format: Format) -> usize {
+    usize::from(format.group_size).min(32)
+}
 
 impl Lowering {
     pub(super) fn gather_matmul(&mut self, gemm: &GatherMatMul) -> Result<()> {
@@ -29,7 +34,7 @@ impl Lowering {
             return self.dequantize_and_multiply(gemm, packing);
         }
         let mut shader = Shader::default();
-        shader.matrix("left", &dense(gemm.x.address, [batch, m, k]), &[batch, m, k], false);
+        shader.matrix("left", &dense(gemm.x.address, [batch, m, k]), &[batch, m, k], is_gemv(m, n));
         let (stored_rows, length) = gemm.weight_shape();
         let dims = [gemm.experts(), stored_rows, length];
         let mut locate = match &gemm.expert_indices {
@@ -49,7 +54,7 @@ impl Lowering {
                 let mut weights = gemm.weights.clone();
                 weights.strides.truncate(2);
                 weights.strides.push(1);
-                shader.matrix("right", &weights, &dims, false);
+                shader.matrix("right", &weights, &dims, is_gemv(m, n) && transposed);
                 let step = shader.number("right_matrix_step", weights.strides[0]);
                 locate += &format!("right_base = max(expert, 0) * {step};");
             }
@@ -63,8 +68,9 @@ impl Lowering {
         let (out, k_major) = (dense(gemm.out, [batch, m, n]), [true, transposed]);
         let op = if gemm.packing.is_some() { "quantized_matmul" } else { "gather_mm" };
         let packed_run = gemm.packing.as_ref().filter(|_| transposed);
-        let packed_run = packed_run.map(|it| if it.format.bits % 2 == 0 { 16 } else { 32 });
-        let gemm = Gemm { batches: batch, m, n, k, k_major, out, has_epilogue: true, packed_run, matrices: None };
+        let packed_run = packed_run.map(|it| run_of(it.format));
+        let method = if is_gemv(m, n) { Method::Gemv } else { Method::Tiles };
+        let gemm = Gemm { method, batches: batch, m, n, k, k_major, out, has_epilogue: true, packed_run };
         self.gemm(op, shader, gemm)
     }
 
@@ -114,26 +120,37 @@ impl Shader {
     ) {
         let Format { mode, bits, group_size } = packing.format;
         let groups = length / usize::from(group_size);
+        let (run, words) = (run_of(packing.format), length * usize::from(bits) / 32);
+        let run_words = run * usize::from(bits) / 32;
+        let steps = [experts, stored_rows].into_iter().zip(&packed_weights.strides);
+        let has_quads = run_words % 4 == 0 && { steps }.all(|(count, step)| count == 1 || step % 4 == 0);
         let mut read = |name: &str, access: &Access, width: usize| {
+            let has_quads = has_quads && name == "packed_weights";
             let mut region = Region::strided(access, &[experts, stored_rows]);
             region.extend(width, 1);
-            self.input(name, region);
-            let [matrix, stored_row] =
-                [0, 1].map(|dim| self.number(format!("{name}_{dim}"), access.strides[dim]));
-            let place = format!("max(expert, 0) * {matrix} + stored_row * {stored_row} + i32(at)");
-            self.function(
-                format!("{name}(stored_row: i32, at: u32) -> u32"),
-                format!("{name}_get({place})"),
-            );
+            self.input(name, Region { has_quads, ..region });
+            let start = self.offset(name, &[experts, 2], &access.strides);
+            let (arguments, first) = ("c1: i32, at: u32", "let c0 = max(expert, 0);");
+            self.line(format!("fn {name}_place({arguments}) -> i32 {{ {first} return {start} + i32(at); }}"));
+            let bits = match has_quads {
+                true => format!("{name}_get4({name}_place(c1, at & ~3u))[at & 3u]"),
+                false => format!("{name}_get({name}_place(c1, at))"),
+            };
+            self.function(format!("{name}({arguments}) -> u32"), bits);
         };
-        read("packed_weights", packed_weights, length * usize::from(bits) / 32);
+        read("packed_weights", packed_weights, words);
         read("scales", &packing.scales, groups);
         if let Some(biases) = &packing.biases {
             read("biases", biases, groups);
         }
+        let quad = if has_quads { "packed_weights_get4(packed_weights_place(stored_row, at))" } else { "vec4u()" };
+        self.function("packed_quad(stored_row: i32, at: u32) -> vec4u", quad);
+        self.constant("RUN_OCTETS", run / 8);
+        self.constant("RUN_WORDS", run_words);
+        self.constant("RUN_QUADS", if has_quads { run_words / 4 } else { 0 });
         let of_group = |name: &str| format!("{name}(stored_row, group)");
         let coded = |decode: &str, scale: &str| {
-            let lanes = [0, 1, 2, 3].map(|lane| format!("decode_{decode}(quad[{lane}])"));
+            let lanes = [0, 1, 2, 3].map(|lane| format!("decode_{decode}(codes_of(word)[{lane}])"));
             let factors = format!("decode_{scale}({}), 0", of_group("scales"));
             (factors, format!("vec4f({}) * of_group.x", lanes.join(", ")))
         };
@@ -144,11 +161,11 @@ impl Shader {
             _ => {
                 let factors =
                     ["scales", "biases"].map(|it| widen(packing.scales.dtype, &of_group(it)));
-                (factors.join(", "), "fma(vec4f(quad), of_group.xxxx, of_group.yyyy)".into())
+                (factors.join(", "), "fma(code_values(word), of_group.xxxx, of_group.yyyy)".into())
             }
         };
         self.function("factors(stored_row: i32, group: u32) -> vec2f", format!("vec2f({factors})"));
-        self.function("decode(quad: vec4u, of_group: vec2f) -> vec4f", weights);
+        self.function("unpack(word: u32, of_group: vec2f) -> vec4f", weights);
         self.numbers([("stored_rows", stored_rows), ("length", length)]);
         self.constant("BITS", format!("{bits}u"));
         self.constant("GROUP", format!("{group_size}u"));

@@ -2,10 +2,14 @@
 //!
 //! The caller's shader defines `locate(batch)`, which is called first, and `left(stored_row, at)` and
 //! `right(stored_row, at)`, which give four neighbours in memory, with zeros outside the matrix.
+//!
+//! In plain arithmetic, K is cut into *runs*, which are dealt out in turn to *chains*. A chain is summed
+//! by FMAs from zero, and the chains are added in order. A GEMV has a thread for each chain, and a GEMM
+//! takes them one after another. Their number follows from the weights' shape, so both have the same bits.
 
 use super::Lowering;
 use crate::abilities::Matrices;
-use crate::shader::{Region, Shader, Team};
+use crate::shader::{Region, Shader};
 use crate::source::{THREADS, wgsl};
 use weir_ir::kernel::{Access, Level, Op};
 use weir_ir::rewrite::Builder;
@@ -18,16 +22,34 @@ const ENOUGH_GROUPS: usize = 256;
 /// each split stays long.
 const EVEN_GROUPS: usize = 1024;
 const LONG_SPLIT: usize = 1024;
-/// For accuracy, a split of K has no more steps than this, or four times as many where threads
-/// share it or the result is large.
-const LONGEST_SPLIT: usize = 1 << 12;
+/// For accuracy, a single chain has no more steps than this, or four times as many where the result
+/// is large.
+const LONGEST_CHAIN: usize = 1 << 12;
+/// The terms in a run of dense weights, and the steps that a GEMM stages.
+const RUN: usize = 16;
+
+#[derive(Clone, Copy)]
+pub enum Method {
+    /// The left operand must be K-major. The shader also defines `SIDE_pair(stored_row, at)`, which
+    /// gives two quads.
+    Gemv,
+    /// With the bits of the GEMV, if the left operand is K-major.
+    Tiles,
+    /// With one chain, which is faster.
+    OneChain,
+    /// The shader also defines `SIDE_octet(stored_row, at)`, and `SIDE_range(line)` for a row of the
+    /// left operand and a column of the right one.
+    Matrices(Matrices),
+}
 
 pub struct Gemm {
+    pub method: Method,
     pub batches: usize,
     pub m: usize,
     pub n: usize,
     pub k: usize,
-    /// For each operand, whether it has unit stride along K.
+    /// For each operand, whether it has unit stride along K. Where the left one has not, as in a
+    /// weight's gradient, the order of the sums may follow from all the sizes.
     pub k_major: [bool; 2],
     /// Over `[batches, m, n]`. The last stride is 1.
     pub out: Access,
@@ -35,12 +57,28 @@ pub struct Gemm {
     pub has_epilogue: bool,
     /// For weights that are packed along K, how many fill whole words and share their factors.
     pub packed_run: Option<usize>,
-    /// With these, the shader also defines `SIDE_octet(stored_row, at)`, and `SIDE_range(line)` for a
-    /// row of the left operand and a column of the right one.
-    pub matrices: Option<Matrices>,
 }
 
-/// Whether tiles would be mostly empty. The left operand must then be K-major.
+impl Gemm {
+    /// The steps of K in a split, by the weights' shape alone. K is split only where it is very long
+    /// for their width, so the partial sums take at most an eighth of the left operand's memory.
+    pub fn longest_split(&self) -> usize {
+        let &Gemm { n, k, .. } = self;
+        if k >= 128 * n.max(64) { (16 * n).next_multiple_of(2048) } else { k }
+    }
+
+    /// The terms in a run, and the chains in a split.
+    fn runs_and_chains(&self) -> (usize, usize) {
+        let run = self.packed_run.unwrap_or(RUN);
+        let each = std::env::var("WEIR_EACH").map_or(2, |it| it.parse().unwrap()); // TEMP
+        let top = std::env::var("WEIR_TOP").map_or(128, |it| it.parse().unwrap()); // TEMP
+        // Where the weights' rows lie along N, neighbouring threads take neighbouring columns.
+        let most = if self.k_major[1] { top } else { 32 };
+        (run, 1 << (self.longest_split() / (each * run)).clamp(1, most).ilog2())
+    }
+}
+
+/// Whether tiles would be mostly empty.
 pub fn is_gemv(m: usize, n: usize) -> bool {
     m <= 16 || n <= 4
 }
@@ -63,14 +101,16 @@ impl Shader {
         let place = format!(
             "{side}_base + stored_row * {line_step} + at * {step}, select(0, {length} - at, stored_row < {stored_rows})"
         );
-        self.loaders(side, side, &place, in_octets);
+        self.loaders(side, side, &place, in_octets && access.dtype.size() == 2);
     }
 
-    /// Defines `side(stored_row, at)`, and perhaps `SIDE_octet`, from a [`Shader::float_input`] and the
+    /// Defines `side(stored_row, at)`, `SIDE_pair` and perhaps `SIDE_octet`, from a [`Shader::float_input`] and the
     /// expressions for its position and count.
     pub fn loaders(&mut self, side: &str, input: &str, place: &str, in_octets: bool) {
         let arguments = "stored_row: i32, at: i32";
         self.function(format!("{side}({arguments}) -> vec4f"), format!("{input}_quad({place})"));
+        let signature = format!("{side}_pair({arguments}) -> mat2x4f");
+        self.function(signature, format!("{input}_two({place})"));
         if in_octets {
             let signature = format!("{side}_octet({arguments}) -> vec4u");
             self.function(signature, format!("{input}_eight({place})"));
@@ -84,92 +124,83 @@ impl Lowering {
         shader.numbers([("batches", batches), ("m", m), ("n", n), ("k", k)]);
         shader.constant("LEFT_K_MAJOR", k_major[0]);
         shader.constant("RIGHT_K_MAJOR", k_major[1]);
-        let (workgroups, k_chunk) = match gemm.matrices {
-            Some(matrices) => self.matrix_tiles(&mut shader, &gemm, matrices),
-            None if is_gemv(m, n) && k_major[0] => self.gemv(&mut shader, &gemm),
-            None => tiled(&mut shader, batches, [m, n, k]),
+        let (workgroups, k_chunk) = match gemm.method {
+            Method::Matrices(matrices) => self.matrix_tiles(&mut shader, &gemm, matrices),
+            Method::Gemv => gemv(&mut shader, &gemm),
+            Method::Tiles | Method::OneChain => tiled(&mut shader, &gemm),
         };
         shader.number("k_chunk", k_chunk);
-        let dims = [k.div_ceil(k_chunk), batches, m, n];
+        // With the splits after the rows, the order in which they are added ignores the rows.
+        let dims = [batches, m, k.div_ceil(k_chunk), n];
         let mut whole = out.clone();
-        whole.strides.insert(0, 0);
-        let sums = match dims[0] {
+        whole.strides.insert(2, 0);
+        let sums = match dims[2] {
             1 => whole.clone(),
             _ => {
                 let address = self.temporary(4 * dims.iter().product::<usize>());
                 Access { address, dtype: DType::F32, strides: contiguous_strides(&dims) }
             }
         };
-        let steps = [0, 1, 2].map(|dim| shader.number(format!("out_{dim}"), sums.strides[dim]));
+        let at = shader.offset("out", &dims[..3], &sums.strides);
         shader.float_output("out", Region::in_quads(&sums, &dims));
-        let value = if has_epilogue { "epilogue(sums, split == 0, row, column)" } else { "sums" };
+        let value = if has_epilogue { "epilogue(sums, c2 == 0, c1, column)" } else { "sums" };
         shader.line(format!(
-            "fn put(split: i32, batch: i32, row: i32, column: i32, sums: vec4f) {{
-                let at = dot(vec3i(split, batch, row), vec3i({})) + column;
-                if row < p.m {{ out_put(at, p.n - column, {value}); }}
-            }}",
-            steps.join(", ")
+            "fn put(c2: i32, c0: i32, c1: i32, column: i32, sums: vec4f) {{
+                if c1 < p.m {{ out_put({at} + column, p.n - column, {value}); }}
+            }}"
         ));
         self.dispatch(op, shader, workgroups)?;
-        if dims[0] == 1 {
+        if dims[2] == 1 {
             return Ok(());
         }
-        let mut builder = Builder::new(dims.as_slice().into(), 0..1);
+        let mut builder = Builder::new(dims.as_slice().into(), 2..3);
         let split = builder.load(sums, Level::Element);
         let total = builder.push(Op::Reduce(ReduceOp::Sum, split), DType::F32, Level::Row);
         let total = builder.cast(total, out.dtype);
         builder.store(total, whole.address, whole.strides, Level::Row);
         self.fused(builder.0)
     }
-
-    /// Returns the workgroups, and the steps of K in a split.
-    fn gemv(&self, shader: &mut Shader, gemm: &Gemm) -> (usize, usize) {
-        let &Gemm { batches, m, n, k, k_major: [_, k_major], packed_run, .. } = gemm;
-        let rows = if m == 1 { 1 } else { 4 };
-        shader.constant("ROWS", rows);
-        let teams = batches * m.div_ceil(rows) * n.div_ceil(4);
-        let (k_per_step, terms) = match packed_run {
-            Some(run) => {
-                shader.constant("RUN", run);
-                (run, wgsl!("gemv_quantized"))
-            }
-            None => (8, wgsl!("gemv_dense")),
-        };
-        // A larger team than it takes to fill the device only has more to combine.
-        let filling = (2 * ENOUGH_GROUPS * THREADS).div_ceil(teams).next_power_of_two();
-        let most = if k_major { filling.clamp(32, THREADS) } else { 32 };
-        let team = Team::new(
-            k.div_ceil(k_per_step).next_power_of_two().min(most),
-            k_major,
-            &self.abilities,
-        );
-        shader.constant("TEAM", team.size);
-        shader.team_sum(team);
-        shader.source.templates.extend([terms, wgsl!("gemv")]);
-        let unit = 32 * team.size;
-        let k_chunk = split_k(k, teams.div_ceil(team.in_workgroup()), unit, 4 * LONGEST_SPLIT);
-        ((teams * k.div_ceil(k_chunk)).div_ceil(team.in_workgroup()), k_chunk)
-    }
 }
 
-fn tiled(shader: &mut Shader, batches: usize, [m, n, k]: [usize; 3]) -> (usize, usize) {
-    let is_large =
-        m.min(n) > 64 && batches * m.div_ceil(128) * n.div_ceil(128) * k.div_ceil(2048) >= 128;
+/// Returns the workgroups, and the steps of K in a split.
+fn gemv(shader: &mut Shader, gemm: &Gemm) -> (usize, usize) {
+    let (&Gemm { batches, m, n, k, .. }, (run, chains)) = (gemm, gemm.runs_and_chains());
+    let (rows, k_chunk) = (if m == 1 { 1 } else { 4 }, gemm.longest_split());
+    let parts = batches * k.div_ceil(k_chunk);
+    shader.constant("ROWS", rows);
+    shader.constant("RUN", run);
+    shader.constant("CHAINS", chains);
+    shader.constant("AT_ONCE", chains.min(16));
+    shader.constant("HAS_BATCHES", parts > 1);
+    let step = if gemm.packed_run.is_some() { wgsl!("gemv_quantized") } else { wgsl!("gemv_dense") };
+    shader.source.templates.extend([step, wgsl!("gemv")]);
+    shader.workgroup_bytes += 16 * (THREADS + THREADS / chains);
+    ((parts * m.div_ceil(rows) * n.div_ceil(4)).div_ceil(THREADS / chains), k_chunk)
+}
+
+/// Likewise.
+fn tiled(shader: &mut Shader, gemm: &Gemm) -> (usize, usize) {
+    let &Gemm { method, batches, m, n, k, k_major, .. } = gemm;
+    let splits = if k_major[0] { 1 } else { k.div_ceil(2048) };
+    let is_large = m.min(n) > 64 && batches * m.div_ceil(128) * n.div_ceil(128) * splits >= 128;
     let edge = if is_large { 128 } else { 64 };
     let (down, across) = (m.div_ceil(edge), n.div_ceil(edge));
-    shader.constant("QUADS", edge / 64);
-    shader.numbers([("down", down), ("across", across)]);
-    shader.source.templates.extend([wgsl!("tiles"), wgsl!("gemm")]);
     let tile_count = batches * down * across;
-    let longest = if is_large { 4 * LONGEST_SPLIT } else { LONGEST_SPLIT };
-    let even = k.div_ceil((EVEN_GROUPS / tile_count).min(k / LONG_SPLIT).max(1));
-    let k_chunk = split_k(k, tile_count, 128, longest.min(even));
+    let ((run, chains), k_chunk) = match (method, k_major[0]) {
+        (Method::Tiles, true) => (gemm.runs_and_chains(), gemm.longest_split()),
+        (_, true) => ((RUN, 1), gemm.longest_split().min(4 * LONGEST_CHAIN)),
+        (_, false) => {
+            let longest = if is_large { 4 * LONGEST_CHAIN } else { LONGEST_CHAIN };
+            let even = (EVEN_GROUPS / tile_count).min(k / LONG_SPLIT);
+            let filling = if k <= 512 { 1 } else { ENOUGH_GROUPS / tile_count };
+            ((RUN, 1), k.div_ceil(even.max(filling).max(1)).min(longest).next_multiple_of(128))
+        }
+    };
+    shader.constant("QUADS", edge / 64);
+    shader.constant("RUN", run);
+    shader.constant("HAS_CHAINS", chains > 1);
+    shader.numbers([("down", down), ("across", across), ("chains", chains)]);
+    shader.source.templates.extend([wgsl!("tiles"), wgsl!("gemm")]);
+    shader.workgroup_bytes += 128 * edge;
     (tile_count * k.div_ceil(k_chunk), k_chunk)
-}
-
-/// Chooses split-K: the steps of K in each split, a multiple of `unit`, given the workgroups that each
-/// split takes. The splits' sums stay in float32, and a fused reduction adds them.
-fn split_k(k: usize, workgroups: usize, unit: usize, longest: usize) -> usize {
-    let splits = if k <= 4 * unit { 1 } else { (ENOUGH_GROUPS / workgroups).max(1) };
-    k.div_ceil(splits).min(longest).next_multiple_of(unit)
 }

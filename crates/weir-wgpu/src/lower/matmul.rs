@@ -1,6 +1,6 @@
 //! Matmuls of strided matrices.
 
-use super::gemm::{Gemm, is_gemv};
+use super::gemm::{Gemm, Method, is_gemv};
 use super::{Derived, Lowering};
 use crate::shader::{Region, Shader};
 use weir_ir::kernel::{Access, Level, MatMul, Op};
@@ -42,7 +42,11 @@ impl Lowering {
         let mut locate = shader.split("batch", &matmul.batch);
         let k_major =
             [matmul.a.strides[rank + 1] == 1 || is_gemv(m, n), matmul.b.strides[rank] == 1];
-        let matrices = self.matrices_for(out.dtype).filter(|_| !is_gemv(m, n));
+        let method = match self.matrices_for(out.dtype) {
+            _ if is_gemv(m, n) => Method::Gemv,
+            Some(matrices) => Method::Matrices(matrices),
+            None => Method::Tiles,
+        };
         let operands =
             [("left", &matmul.a, [m, k], !k_major[0]), ("right", &matmul.b, [k, n], k_major[1])];
         let addend = matmul.addend.as_ref().map(|addend| ("addend", &addend.c, [m, n], false));
@@ -52,8 +56,9 @@ impl Lowering {
                 access.strides.swap(rank, rank + 1);
                 dims.swap(rank, rank + 1);
             }
-            let takes_matrices = matrices.is_some() && side != "addend";
-            shader.matrix(side, &access, &dims, takes_matrices);
+            let takes_matrices = matches!(method, Method::Matrices(_)) && side != "addend";
+            let takes_pairs = matches!(method, Method::Gemv) && (side == "left" || is_transposed);
+            shader.matrix(side, &access, &dims, takes_matrices || takes_pairs);
             if takes_matrices {
                 let along_k = rank + usize::from(k_major[usize::from(side == "right")]);
                 let strides =
@@ -80,7 +85,7 @@ impl Lowering {
         let batch_stride = if rank == 0 { 0 } else { out.strides[rank - 1] };
         let out = Access { strides: [batch_stride, out.strides[rank], 1][..].into(), ..out };
         let (batches, has_epilogue) = (element_count(&matmul.batch), matmul.addend.is_some());
-        let gemm = Gemm { batches, m, n, k, k_major, out, has_epilogue, packed_run: None, matrices };
+        let gemm = Gemm { method, batches, m, n, k, k_major, out, has_epilogue, packed_run: None };
         self.gemm("matmul", shader, gemm)
     }
 

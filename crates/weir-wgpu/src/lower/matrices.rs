@@ -25,6 +25,7 @@ impl Shader {
         let Matrices { size, lanes: [fewest, most], language } = matrices;
         self.source.threads = subgroups * most;
         self.source.uses_subgroups = true;
+        self.workgroup_bytes = 48 << 10;
         self.constant("SIZE", size);
         self.constant("SUBGROUPS", subgroups);
         let multiplies = if fewest == most { "true" } else { "subgroup < SUBGROUPS" };
@@ -164,7 +165,10 @@ impl Lowering {
         shader.numbers([("down", m.div_ceil(height)), ("across", n.div_ceil(width))]);
         shader.source.templates.extend([wgsl!("tiles"), wgsl!("gemm_matrices")]);
         let splits = (SPLIT_GROUPS / count(tiling)).clamp(1, most_splits);
-        let k_chunk = k.div_ceil(splits).next_multiple_of(tile_k);
+        let k_chunk = match k_major[0] {
+            true => gemm.longest_split(),
+            false => k.div_ceil(splits).next_multiple_of(tile_k),
+        };
         (count(tiling) * k.div_ceil(k_chunk), k_chunk)
     }
 }

@@ -8,6 +8,7 @@ mod gemm;
 mod indexing;
 mod matmul;
 mod matrices;
+mod merge;
 mod phases;
 mod rows;
 
@@ -38,6 +39,7 @@ pub enum Derived {
 
 pub struct Dispatch {
     pub shader: Shader,
+    workgroups: usize,
     pub grid: [u32; 2],
     pub label: String, // TEMP
 }
@@ -60,7 +62,24 @@ impl Lowering {
         Lowering { abilities, dispatches, derived, workspace_bytes: 0, taken: 0, pieces: 0 }
     }
 
-    pub fn kernel(&mut self, kernel: Kernel) -> Result<()> {
+    /// Lowers kernels that may run side by side, and merges what it can.
+    pub fn concurrent_kernels(&mut self, kernels: impl Iterator<Item = Kernel>) -> Result<()> {
+        let mut first = self.dispatches.len();
+        for kernel in kernels {
+            let start = self.dispatches.len();
+            self.kernel(kernel)?;
+            // A kernel's own dispatches follow one another, and all kernels share the workspace.
+            if self.dispatches.len() > start + 1 || self.taken > 0 {
+                let own = self.dispatches.split_off(start);
+                self.merge_from(first)?;
+                self.dispatches.extend(own);
+                first = self.dispatches.len();
+            }
+        }
+        self.merge_from(first)
+    }
+
+    fn kernel(&mut self, kernel: Kernel) -> Result<()> {
         check_dtypes(&kernel)?;
         self.start_kernel();
         match kernel {
@@ -148,6 +167,8 @@ impl Lowering {
         }
         let height = workgroups.div_ceil(grid_width);
         let width = workgroups.div_ceil(height);
+        let label = self.label(op, &shader, workgroups); // TEMP
+        shader.drop_unread_parameters();
         shader.numbers([("workgroups", workgroups), ("grid_width", width)]);
         shader.constant("REFINES", approximates);
 
@@ -175,14 +196,13 @@ impl Lowering {
                 "Its sizes and strides take more than {PARAMETER_BYTES} bytes."
             ));
         }
-        let label = self.label(op, &shader, workgroups); // TEMP
-        self.dispatches.push(Dispatch { shader, grid: [width as u32, height as u32], label });
+        self.dispatches.push(Dispatch { shader, workgroups, grid: [width as u32, height as u32], label });
         Ok(())
     }
 
     // TEMP {
     fn label(&self, op: &str, shader: &Shader, workgroups: usize) -> String {
-        let names = shader.source.parameters.lines().map(|it| it.split(':').next().unwrap());
+        let names = shader.source.parameters.iter().map(|it| it.as_str());
         let numbers: String = names.zip(&shader.parameters).filter_map(|(name, value)| match value {
             Parameter::Number(v) if ["m", "n", "k", "rows", "batches", "count0", "count1", "count2"].contains(&name) => Some(format!(" {name}={v}")),
             _ => None,

@@ -16,7 +16,7 @@ const MOST_PHASES: usize = 4096;
 pub(super) fn gains_from_phases(of: &Convolution) -> bool {
     of.result == Role::Input
         && of.axes.iter().any(|axis| axis.stride > 1)
-        && of.multiply_adds() >= MIN_MULTIPLY_ADDS
+        && of.at_typical_batch().multiply_adds() >= MIN_MULTIPLY_ADDS
         && of.axes.iter().map(Axis::most_phases).product::<usize>() <= MOST_PHASES
 }
 

@@ -64,6 +64,25 @@ fn begin(group: i32) -> vec2i {
     return vec2i(keys_seen_by(first_owned).x, keys_seen_by(owned(OWNED - 1)).y);
 }
 
+var<workgroup> first_used: atomic<i32>;
+
+// Widens a range of keys to start where a block does. Blocks are counted from the first key that the
+// mask lets through, so padding before that changes nothing. Every thread must call this.
+fn in_blocks(keys: vec2i, block: i32, thread: i32) -> vec2i {
+    var origin = 0;
+    if HAS_MASK {
+        if thread == 0 { atomicStore(&first_used, p.keys); }
+        origin = p.keys;
+        for (var start = 0; start < origin; start += THREADS) {
+            workgroupBarrier();
+            if start + thread < p.keys && mask_lets_through(start + thread) { atomicMin(&first_used, start + thread); }
+            workgroupBarrier();
+            origin = atomicLoad(&first_used);
+        }
+    }
+    return vec2i(origin + max(keys.x - origin, 0) / block * block, keys.y);
+}
+
 fn score(product: f32, row: i32, key: i32) -> f32 {
     let seen = keys_seen_by(row);
     return select(HIDDEN, masked(product * bitcast<f32>(p.scale), row, key), (key >= seen.x) & (key < seen.y));
@@ -78,8 +97,20 @@ fn scores(products: vec4f, rows: vec4i, keys: vec4i) -> vec4f {
     );
 }
 
+// What two sums of weights are multiplied by as they are merged, given the scores that they are relative to.
+fn merge_factors(a: f32, b: f32) -> vec2f { return vec2f(weight_of(a, max(a, b)), weight_of(b, max(a, b))); }
+fn merged(a: vec4f, b: vec4f, factors: vec2f) -> vec4f { return fma(b, factors.yyyy, a * factors.x); }
+
 // Each holds the highest of some scores, and their total weight relative to that one's.
-fn join(a: vec2f, b: vec2f) -> vec2f {
-    let highest = max(a.x, b.x);
-    return vec2f(highest, a.y * weight_of(a.x, highest) + b.y * weight_of(b.x, highest));
+fn join(a: vec2f, b: vec2f) -> vec2f { return vec2f(max(a.x, b.x), merged(a.yyyy, b.yyyy, merge_factors(a.x, b.x)).x); }
+
+fn add_block(whole: ptr<function, vec2f>, sums: ptr<function, vec4f>, block: vec2f, block_sums: vec4f) {
+    *sums = merged(*sums, block_sums, merge_factors((*whole).x, block.x));
+    *whole = join(*whole, block);
+}
+
+// What makes a row's result of its sums.
+fn last_factor(of_keys: vec2f, sink: f32) -> f32 {
+    let whole = join(of_keys, vec2f(sink, 1));
+    return weight_of(of_keys.x, whole.x) / nonzero(whole.y);
 }

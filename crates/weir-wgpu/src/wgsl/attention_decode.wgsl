@@ -1,56 +1,86 @@
-// Attention for one row, as in decoding: split-KV within a workgroup. The threads form teams of LANES,
-// each thread with a quad of the features. A team takes eight keys at a time, and keeps an online
-// softmax of its own until the end.
+// Attention for a few rows, as in decoding, in the order of `attention_forward.wgsl`. A workgroup takes
+// four blocks of keys at a time. First each thread scores a key. Then LANES threads take each row's
+// block, each with a quad of the values' features.
+//
+// If IS_SPLIT (flash-decoding), a workgroup takes only those four, and `attention_merge.wgsl` follows.
 
-const TEAMS = THREADS / LANES;
+const QUERY_QUADS = 2 * HEAD_OCTETS;
+var<workgroup> queries: array<vec4f, OWNED * QUERY_QUADS>;
+// Each row's scores, and then their weights.
+var<workgroup> weights: array<f32, OWNED * THREADS>;
+var<workgroup> block_sums: array<vec4f, THREADS>;
+// Each row's blocks' highest scores and total weights.
+var<workgroup> block_totals: array<vec2f, 4 * OWNED>;
 
-fn key_quads(keys: vec4i, at: i32) -> mat4x4f {
-    return mat4x4f(k_features(k_offset(keys.x), at), k_features(k_offset(keys.y), at), k_features(k_offset(keys.z), at), k_features(k_offset(keys.w), at));
-}
-
-fn value_quads(keys: vec4i, at: vec4i) -> mat4x4f {
-    return mat4x4f(v_features(v_offset(keys.x), at.x), v_features(v_offset(keys.y), at.y), v_features(v_offset(keys.z), at.z), v_features(v_offset(keys.w), at.w));
-}
-
-struct Four {
-    keys: vec4i,
-    exists: vec4<bool>,
-    products: vec4f,
-    values: mat4x4f,
-}
-
-// Keys from `end` on, and hidden ones, have no values.
-fn fetch(query: vec4f, first: i32, end: i32, at: i32) -> Four {
-    let wanted = first + TEAMS * vec4i(0, 1, 2, 3);
-    let keys = min(wanted, vec4i(end - 1));
-    let is_seen = bitcast<vec4u>(scores(vec4f(), vec4i(first_owned), keys)) != vec4u(HIDDEN_BITS);
-    let values = value_quads(keys, select(vec4i(4 * LANES), vec4i(at), is_seen & (wanted == keys)));
-    return Four(keys, wanted == keys, query * key_quads(keys, at), values);
-}
-
-fn scores_of(four: Four, thread: i32) -> vec4f {
-    let all = scores(lane_sum(four.products, thread), vec4i(first_owned), four.keys);
-    return select(vec4f(HIDDEN), all, four.exists);
+fn score_key(key: i32, end: i32) -> vec4f {
+    var products = vec4f();
+    if key >= end { return vec4f(HIDDEN); }
+    var features: array<mat2x4f, OCTETS_AT_ONCE>;
+    for (var first = 0; first < HEAD_OCTETS; first += OCTETS_AT_ONCE) {
+        UNROLL i < OCTETS_AT_ONCE { features[i] = k_two(k_offset(key) + 8 * (first + i), p.head_dim - 8 * (first + i)); }
+        UNROLL i < OCTETS_AT_ONCE {
+            UNROLL row < OWNED {
+                UNROLL j < 2 {
+                    // As `add_product` does.
+                    let a = queries[row * QUERY_QUADS + 2 * (first + i) + j];
+                    let b = features[i][j];
+                    products[row] = fma(a.x, b.x, fma(a.y, b.y, fma(a.z, b.z, fma(a.w, b.w, products[row]))));
+                }
+            }
+        }
+    }
+    UNROLL row < OWNED { products[row] = score(products[row], owned(row), key); }
+    return products;
 }
 
 fn run(group: i32, thread: i32) {
-    let reach = begin(group);
-    let at = 4 * (thread % LANES);
-    let query = q_features(q_offset(first_owned), at);
-    var own = vec2f(HIDDEN, 0);
-    var mixed = vec4f();
-    for (var start = reach.x; start < reach.y; start += 8 * TEAMS) {
-        let low = fetch(query, start + thread / LANES, reach.y, at);
-        let high = fetch(query, start + thread / LANES + 4 * TEAMS, reach.y, at);
-        let both = mat2x4f(scores_of(low, thread), scores_of(high, thread));
-        let tops = max(both[0], both[1]);
-        let highest = max(own.x, max(max(tops.x, tops.y), max(tops.z, tops.w)));
-        let weights = mat2x4f(weights_of(both[0], vec4f(highest)), weights_of(both[1], vec4f(highest)));
-        let rescale = weight_of(own.x, highest);
-        own = vec2f(highest, own.y * rescale + dot(weights[0] + weights[1], vec4f(1)));
-        mixed = mixed * rescale + low.values * weights[0] + high.values * weights[1];
+    var keys = in_blocks(begin(group / p.splits), 64, thread);
+    if IS_SPLIT {
+        keys.x += group % p.splits * THREADS;
+        keys.y = min(keys.y, keys.x + THREADS);
+        if keys.x >= keys.y { return; }
     }
-    let whole = join(team_join(own, thread), vec2f(sink(first_owned), 1));
-    let sum = team_sum(mixed * weight_of(own.x, whole.x), thread);
-    if thread < LANES { put(first_owned, at, sum / nonzero(whole.y)); }
+    for (var i = thread; i < OWNED * QUERY_QUADS; i += THREADS) {
+        queries[i] = q_features(q_offset(owned(i / QUERY_QUADS)), i % QUERY_QUADS * 4);
+    }
+    let at = i32(u32(thread) % LANES) * 4;
+    let row = i32(u32(thread) / LANES % OWNED);
+    let block = i32(u32(thread) / (LANES * OWNED));
+    let is_stored = first_owned + row < p.rows && at < p.value_dim;
+    var whole = vec2f(HIDDEN, 0);
+    var sums = vec4f();
+    for (; keys.x < keys.y; keys.x += THREADS) {
+        workgroupBarrier();
+        let scores = score_key(keys.x + thread, keys.y);
+        let tops = team_max(scores, thread);
+        UNROLL i < OWNED {
+            weights[i * THREADS + thread] = weight_of(scores[i], tops[i]);
+            if thread % 64 == 0 { block_totals[4 * i + thread / 64].x = tops[i]; }
+        }
+        workgroupBarrier();
+
+        var total = 0.0;
+        var mixed = vec4f();
+        for (var first = 64 * block; block < 4 && first < min(64 * block + 64, keys.y - keys.x); first += 16) {
+            var values: array<vec4f, 16>;
+            UNROLL i < 16 {
+                let key = min(keys.x + first + i, keys.y - 1);
+                values[i] = v_features(v_offset(key), select(p.value_dim, at, keys.x + first + i == key && is_used(key)));
+            }
+            UNROLL i < 16 {
+                let weight = weights[row * THREADS + first + i];
+                mixed = fma(vec4f(weight), values[i], mixed);
+                total += weight;
+            }
+        }
+        if IS_SPLIT {
+            if block < 4 && is_stored { put_block(first_owned + row, group % p.splits * 4 + block, at, mixed, vec2f(block_totals[4 * row + block].x, total)); }
+            return;
+        }
+        block_sums[thread] = mixed;
+        if block < 4 && at == 0 { block_totals[4 * row + block].y = total; }
+        workgroupBarrier();
+        if block == 0 { UNROLL i < 4 { add_block(&whole, &sums, block_totals[4 * row + i], block_sums[thread + i * LANES * OWNED]); } }
+    }
+    if block == 0 && is_stored { put(first_owned + row, at, sums * last_factor(whole, sink(first_owned + row))); }
 }

@@ -1,21 +1,32 @@
-// FlashAttention's forward pass for a tile of rows. The online softmax rescales the sums whenever a
-// higher score is met.
+// FlashAttention's forward pass for a tile of rows. Each block of 64 keys has a softmax of its own, and
+// the blocks are merged in order. So they may also be made side by side, with the same bits.
 
 fn run(group: i32, thread: i32) {
     let at = first_feature(group, thread);
     var others = begin(group / SLICES);
     if !is_too_wide() { return; }
-    for (; others.x < others.y; others.x += 64) {
-        let before = highest;
-        let weights = online_softmax(score_block(others, thread), thread);
-        scale_sums(weights_of(before, highest));
-        mix_in(weights, others, at, thread);
+    var wholes = mat4x2f(HIDDEN, 0, HIDDEN, 0, HIDDEN, 0, HIDDEN, 0);
+    var low = mat4x4f();
+    var high = mat4x4f();
+    for (others = in_blocks(others, 64, thread); others.x < others.y; others.x += 64) {
+        let block = score_block(others, thread);
+        let top = team_max(max(max(block[0], block[1]), max(block[2], block[3])), thread);
+        low_sums = mat4x4f();
+        high_sums = mat4x4f();
+        mixed_weight = vec4f();
+        mix_in(mat4x4f(weights_of(block[0], top), weights_of(block[1], top), weights_of(block[2], top), weights_of(block[3], top)), others, at, thread);
+        UNROLL i < 4 {
+            let factors = merge_factors(wholes[i].x, top[i]);
+            wholes[i] = vec2f(max(wholes[i].x, top[i]), merged(vec4f(wholes[i].y), vec4f(mixed_weight[i]), factors).x);
+            low[i] = merged(low[i], low_sums[i], factors);
+            high[i] = merged(high[i], high_sums[i], factors);
+        }
     }
     let rows = own_items(thread);
-    let sinks = vec4f(sink(rows.x), sink(rows.y), sink(rows.z), sink(rows.w));
-    let top = max(highest, sinks);
-    let rescale = weights_of(highest, top);
-    let totals = team_sum(total, thread) * rescale + weights_of(sinks, top);
-    scale_sums(rescale / vec4f(nonzero(totals.x), nonzero(totals.y), nonzero(totals.z), nonzero(totals.w)));
+    UNROLL i < 4 {
+        let factor = last_factor(wholes[i], sink(rows[i]));
+        low_sums[i] = low[i] * factor;
+        high_sums[i] = high[i] * factor;
+    }
     put_sums(at, thread);
 }

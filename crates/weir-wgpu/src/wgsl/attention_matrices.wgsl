@@ -123,17 +123,6 @@ fn second_products() -> Block {
     return block;
 }
 
-// The first key that some row sees through the mask, or else the number of keys.
-fn first_used_key() -> i32 {
-    if !HAS_MASK { return 0; }
-    for (var start = 0; start < p.keys; start += lanes) {
-        let key = min(start + lane, p.keys - 1);
-        let first = subgroupMin(select(p.keys, key, mask_lets_through(key)));
-        if first < p.keys { return first; }
-    }
-    return p.keys;
-}
-
 // `others` is the range from the block's first item on.
 fn block_scores(others: vec2i) -> Share {
     var share = read_share(first_products());

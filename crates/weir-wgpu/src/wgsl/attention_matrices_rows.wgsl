@@ -19,9 +19,7 @@ fn rescaled(sums: Block, factor: f32) -> Block {
 fn run(group: i32, thread: i32) {
     var keys = begin(group);
     if is_too_wide() { return; }
-    // Blocks are counted from the first key in use, so that padding before it changes nothing.
-    let origin = first_used_key();
-    keys.x = origin + max(keys.x - origin, 0) / BLOCK * BLOCK;
+    keys = in_blocks(keys, BLOCK, thread);
     load_owned(keys, thread);
     let row = owned(own_index());
 

@@ -4,6 +4,8 @@
 
 var<private> low_sums: mat4x4f;
 var<private> high_sums: mat4x4f;
+// The total of each owned item's weights.
+var<private> mixed_weight: vec4f;
 
 fn first_feature(group: i32, thread: i32) -> i32 { return group % SLICES * 128 + thread % 16 * 4; }
 
@@ -26,16 +28,12 @@ fn mix_in(block: mat4x4f, others: vec2i, at: i32, thread: i32) {
         next = fetch_mixed(start + 16 + thread / 16, others.y, at);
         UNROLL i < 16 {
             let column = of_owned[thread / 16 * 16 + i];
+            mixed_weight += column;
             low_sums = add_outer(low_sums, column, of_others[16 * i + thread % 16]);
             if MIXED_WIDTH > 64 { high_sums = add_outer(high_sums, column, of_others[THREADS + 16 * i + thread % 16]); }
         }
         workgroupBarrier();
     }
-}
-
-fn scale_sums(by: vec4f) {
-    low_sums = mat4x4f(low_sums[0] * by.x, low_sums[1] * by.y, low_sums[2] * by.z, low_sums[3] * by.w);
-    high_sums = mat4x4f(high_sums[0] * by.x, high_sums[1] * by.y, high_sums[2] * by.z, high_sums[3] * by.w);
 }
 
 fn put_sums(at: i32, thread: i32) {

@@ -58,16 +58,3 @@ fn score_block(others: vec2i, thread: i32) -> mat4x4f {
         score_column(sums[3], others, 3, thread),
     );
 }
-
-// For each of four rows, the highest score so far, and this thread's part of the total weight.
-var<private> highest = vec4f(HIDDEN);
-var<private> total: vec4f;
-
-// Adds a block of scores to those two, and gives its weights.
-fn online_softmax(block: mat4x4f, thread: i32) -> mat4x4f {
-    let top = max(highest, team_max(max(max(block[0], block[1]), max(block[2], block[3])), thread));
-    let weights = mat4x4f(weights_of(block[0], top), weights_of(block[1], top), weights_of(block[2], top), weights_of(block[3], top));
-    total = total * weights_of(highest, top) + weights * vec4f(1);
-    highest = top;
-    return weights;
-}

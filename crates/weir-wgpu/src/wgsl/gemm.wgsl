@@ -1,6 +1,7 @@
 // A tiled GEMM with split-K, as in NVIDIA's "Efficient GEMM in CUDA" (CUTLASS's documentation). A
 // workgroup takes a square tile of 64 * QUADS, and stages 16 steps of K at a time in shared memory
 // while it prefetches the next. A thread accumulates QUADS by QUADS outer products of 4 by 4.
+// It takes the runs of K chain by chain; see `lower/gemm.rs`.
 
 const EDGE = 16 * QUADS;
 // For each step, the left operand's quads of rows, and then the right one's quads of columns.
@@ -45,11 +46,19 @@ fn run(group: i32, thread: i32) {
     var sums01 = mat4x4f();
     var sums10 = mat4x4f();
     var sums11 = mat4x4f();
+    var totals: array<mat4x4f, 4>;
     var next = mat4x4f();
     let first = split * p.k_chunk;
     let end = min(p.k, first + p.k_chunk);
     if fetches { next = fetch(is_right, stored_row, first + step); }
-    for (var start = first; start < end; start += 16) {
+    var chain = 0;
+    for (var start = first; chain < p.chains;) {
+        start += select(16, 16 + (p.chains - 1) * RUN, (start + 16) % RUN == 0);
+        let ends_chain = start >= end;
+        if ends_chain {
+            chain++;
+            start = first + chain * RUN;
+        }
         if fetches {
             staged[slot] = next[0];
             staged[slot + 2 * EDGE] = next[1];
@@ -57,7 +66,7 @@ fn run(group: i32, thread: i32) {
             staged[slot + 6 * EDGE] = next[3];
         }
         workgroupBarrier();
-        if fetches && start + 16 < end { next = fetch(is_right, stored_row, start + 16 + step); }
+        if fetches && chain < p.chains { next = fetch(is_right, stored_row, select((p.k + 15) & ~15, start, start < end) + step); }
         UNROLL i < 16 {
             let rows = staged[i * 2 * EDGE + y];
             let columns = staged[i * 2 * EDGE + EDGE + x];
@@ -71,12 +80,20 @@ fn run(group: i32, thread: i32) {
             }
         }
         workgroupBarrier();
+        if HAS_CHAINS && ends_chain {
+            totals = array(totals[0] + sums00, totals[1] + sums01, totals[2] + sums10, totals[3] + sums11);
+            sums00 = mat4x4f();
+            sums01 = mat4x4f();
+            sums10 = mat4x4f();
+            sums11 = mat4x4f();
+        }
     }
+    if !HAS_CHAINS { totals = array(sums00, sums01, sums10, sums11); }
     let at = corner + 4 * vec2i(y, x);
-    put_block(split, batch, at.x, at.y, sums00);
+    put_block(split, batch, at.x, at.y, totals[0]);
     if QUADS == 2 {
-        put_block(split, batch, at.x, at.y + 64, sums01);
-        put_block(split, batch, at.x + 64, at.y, sums10);
-        put_block(split, batch, at.x + 64, at.y + 64, sums11);
+        put_block(split, batch, at.x, at.y + 64, totals[1]);
+        put_block(split, batch, at.x + 64, at.y, totals[2]);
+        put_block(split, batch, at.x + 64, at.y + 64, totals[3]);
     }
 }

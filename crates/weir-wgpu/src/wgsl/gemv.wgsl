@@ -1,34 +1,60 @@
-// GEMV, or a GEMM with few rows or columns. A team of threads shares K (sliced-K) for ROWS by 4
-// results. `accumulate` adds a thread's next K_PER_STEP steps of K, which lie in runs of RUN.
+// GEMV, or a GEMM with few rows or columns, in the order of `gemm.wgsl`. A team of CHAINS threads makes
+// ROWS by 4 results. Each thread has one chain, and `accumulate` adds the next RUN terms to it.
+
+const TEAMS = THREADS / CHAINS;
+// Padding spreads the teams over the banks.
+const PITCH = CHAINS + 1;
 
 var<private> own_sums: array<vec4f, ROWS>;
+var<workgroup> chain_sums: array<vec4f, TEAMS * PITCH>;
 
-// Column `i` of `weights` is the right operand's quad at `step + i`.
-fn add_terms(row: i32, step: i32, weights: mat4x4f) {
-    for (var i = 0; i < ROWS; i++) { own_sums[i] = add_product(own_sums[i], weights, left(row + i, step)); }
+// Column `i` of `weights` is the right operand's quad at the step of `terms[i]`.
+fn add_terms(sums: vec4f, terms: vec4f, weights: mat4x4f) -> vec4f {
+    return fma(terms.wwww, weights[3], fma(terms.zzzz, weights[2], fma(terms.yyyy, weights[1], fma(terms.xxxx, weights[0], sums))));
+}
+
+// Adds eight terms to each row's sums.
+fn add_octet(row: i32, step: i32, low: mat4x4f, high: mat4x4f) {
+    UNROLL i < ROWS {
+        let terms = left_pair(row + i, step);
+        own_sums[i] = add_terms(add_terms(own_sums[i], terms[0], low), terms[1], high);
+    }
 }
 
 fn run(group: i32, thread: i32) {
     // Neighbouring threads read neighbouring memory.
-    let teams = THREADS / TEAM;
-    let member = select(thread / teams, thread % TEAM, RIGHT_K_MAJOR);
-    let unit = group * teams + select(thread % teams, thread / TEAM, RIGHT_K_MAJOR);
-    let quads = (p.n + 3) / 4;
-    let bands = (p.m + ROWS - 1) / ROWS;
-    let column = select(unit % quads, unit / bands % quads, RIGHT_K_MAJOR) * 4;
-    let row = select(unit / quads % bands, unit % bands, RIGHT_K_MAJOR) * ROWS;
-    let batch = unit / (quads * bands) % p.batches;
-    let split = unit / (quads * bands) / p.batches;
+    let member = i32(select(u32(thread) / TEAMS, u32(thread) % CHAINS, RIGHT_K_MAJOR));
+    let team = i32(select(u32(thread) % TEAMS, u32(thread) / CHAINS, RIGHT_K_MAJOR));
+    let quads = u32(p.n + 3) / 4u;
+    let bands = select(u32(p.m + ROWS - 1) / ROWS, 1u, ROWS == 1);
+    var unit = u32(group * TEAMS + team);
+    var batch = 0;
+    var split = 0;
+    if HAS_BATCHES {
+        batch = i32(unit / (quads * bands) % u32(p.batches));
+        split = i32(unit / (quads * bands) / u32(p.batches));
+        unit %= quads * bands;
+    }
+    let column = i32(select(unit % quads, unit / bands, RIGHT_K_MAJOR)) * 4;
+    let row = i32(select(unit / quads, unit % bands, RIGHT_K_MAJOR)) * ROWS;
     locate(batch);
 
     let end = min(p.k, (split + 1) * p.k_chunk);
-    for (var step = split * p.k_chunk + RUN * member; step < end; step += K_PER_STEP * TEAM) {
+    for (var step = split * p.k_chunk + RUN * member; step < end; step += RUN * CHAINS) {
         accumulate(row, column, step);
     }
     // Indexing a copy lets the sums above stay in registers.
     var shares = own_sums;
     for (var i = 0; i < ROWS; i++) {
-        let sums = team_sum(shares[i], thread);
-        if member == 0 && split * p.k_chunk < p.k { put(split, batch, row + i, column, sums); }
+        if ROWS > 1 { workgroupBarrier(); }
+        chain_sums[team * PITCH + member] = shares[i];
+        workgroupBarrier();
+        if member == 0 && split * p.k_chunk < p.k {
+            var sums = vec4f();
+            for (var first = 0; first < CHAINS; first += AT_ONCE) {
+                UNROLL j < AT_ONCE { sums += chain_sums[team * PITCH + first + j]; }
+            }
+            put(split, batch, row + i, column, sums);
+        }
     }
 }

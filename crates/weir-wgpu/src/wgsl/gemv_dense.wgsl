@@ -1,17 +1,19 @@
-// The inner step of a GEMV: a thread takes two quads of K, a team's width apart.
-
-const RUN = 4;
-const K_PER_STEP = 8;
-
-fn weights_at(column: i32, step: i32) -> mat4x4f {
-    if RIGHT_K_MAJOR {
-        return transpose(mat4x4f(right(column, step), right(column + 1, step), right(column + 2, step), right(column + 3, step)));
-    }
-    return mat4x4f(right(step, column), right(step + 1, column), right(step + 2, column), right(step + 3, column));
-}
+// The inner step of a GEMV with dense weights. All of its loads come first.
 
 fn accumulate(row: i32, column: i32, step: i32) {
-    let further = weights_at(column, step + 4 * TEAM);
-    add_terms(row, step, weights_at(column, step));
-    add_terms(row, step + 4 * TEAM, further);
+    var weights: array<mat4x4f, 4>;
+    if RIGHT_K_MAJOR {
+        UNROLL i < 4 {
+            UNROLL j < 2 {
+                let pair = right_pair(column + i, step + 8 * j);
+                weights[2 * j][i] = pair[0];
+                weights[2 * j + 1][i] = pair[1];
+            }
+        }
+        UNROLL j < 4 { weights[j] = transpose(weights[j]); }
+    } else {
+        UNROLL j < 4 { UNROLL i < 4 { weights[j][i] = right(step + 4 * j + i, column); } }
+    }
+    add_octet(row, step, weights[0], weights[1]);
+    add_octet(row, step + 8, weights[2], weights[3]);
 }

@@ -16,9 +16,6 @@ fn stored_row_of_lane(at: i32, pitch: i32) -> vec4u {
     let first = (at + (lane & 7) * pitch) >> 2u;
     return vec4u(halves[first], halves[first + 1]);
 }
-fn widen_octet(v: vec4u) -> mat2x4f {
-    return mat2x4f(vec4f(unpack2x16float(v.x), unpack2x16float(v.y)), vec4f(unpack2x16float(v.z), unpack2x16float(v.w)));
-}
 // Drops the first of eight numbers, and appends one.
 fn shifted(eight: mat2x4f, last: f32) -> mat2x4f { return mat2x4f(vec4f(eight[0].yzw, eight[1].x), vec4f(eight[1].yzw, last)); }
 // 8, but only at run time, which keeps loops from being unrolled.
@@ -26,7 +23,7 @@ fn eight_steps() -> u32 { return 8u + (u32(p.grid_width) >> 31u); }
 
 fn load_left(at: i32, pitch: i32, is_row_major: bool) -> Left {
     let stored = stored_row_of_lane(at, pitch);
-    if is_row_major { return widen_octet(stored); }
+    if is_row_major { return widen_octet_float16(stored); }
     var row = Left();
     for (var i = 0u; i < eight_steps(); i++) {
         row = shifted(row, unpack2x16float(subgroupShuffle(stored, i)[(lane & 7) >> 1u])[lane & 1]);
@@ -45,7 +42,7 @@ fn multiply_add(a: Left, b: Right, sums: Sums) -> Sums {
     var row = sums;
     var factors = a;
     for (var i = 0u; i < eight_steps(); i++) {
-        let other = widen_octet(subgroupShuffle(b.stored, i));
+        let other = widen_octet_float16(subgroupShuffle(b.stored, i));
         if b.is_row_major {
             row += other * factors[0].x;
             factors = shifted(factors, 0);

@@ -26,6 +26,14 @@ fn widen_bfloat16(bits: u32) -> f32 { return float(bits << 16u); }
 fn widen_float16(bits: u32) -> f32 { return unpack2x16float(bits).x; }
 fn split_words(v: vec2u) -> vec4u { return vec4u(v.x & 65535u, v.x >> 16u, v.y & 65535u, v.y >> 16u); }
 fn join_words(v: vec4u) -> vec2u { return v.xz | (v.yw << vec2u(16u)); }
+fn widen_octet_bfloat16(v: vec4u) -> mat2x4f {
+    let even = bitcast<vec4f>(v << vec4u(16u));
+    let odd = bitcast<vec4f>(v & vec4u(0xffff0000u));
+    return mat2x4f(even.x, odd.x, even.y, odd.y, even.z, odd.z, even.w, odd.w);
+}
+fn widen_octet_float16(v: vec4u) -> mat2x4f {
+    return mat2x4f(vec4f(unpack2x16float(v.x), unpack2x16float(v.y)), vec4f(unpack2x16float(v.z), unpack2x16float(v.w)));
+}
 fn narrow_bfloat16(x: f32) -> u32 {
     let bits = bitcast<u32>(x);
     return select((bits + 0x7fffu + ((bits >> 16u) & 1u)) >> 16u, 0x7fffu, is_nan(x));

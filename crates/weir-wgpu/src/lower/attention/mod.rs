@@ -19,6 +19,8 @@ const OP: &str = "scaled_dot_product_attention";
 const TILE: usize = 64;
 /// The features of a result that one workgroup makes.
 const SLICE: usize = 128;
+/// With more keys than this, decoding shares them out among workgroups.
+const MOST_UNSPLIT_KEYS: usize = 768;
 
 impl Pass<'_> {
     /// Adds `attention_mix.wgsl`, which sums the features of `mixed` into `result`.
@@ -40,10 +42,10 @@ impl Pass<'_> {
 impl Lowering {
     pub(super) fn attention(&mut self, attention: &Attention) -> Result<()> {
         let mut job = Job::new(attention);
+        job.used = self.find_used_keys(&job)?;
         if attention.backward.is_none() && attention.lengths.rows() <= TILE / 4 {
             return self.decode(&job);
         }
-        job.used = self.find_used_keys(&job)?;
         let matrices = self.attention_matrices(attention);
         let needs_scales = attention.q.dtype == DType::BF16 || attention.backward.is_some();
         if matrices.is_some() && needs_scales {
@@ -87,19 +89,60 @@ impl Lowering {
     }
 
     fn decode(&mut self, job: &Job) -> Result<()> {
-        let mut pass = Pass::new(job, 1, false);
-        pass.template(wgsl!("attention_decode"));
-        [job.q, job.k, job.v].into_iter().for_each(|features| pass.read(features));
-        pass.write("put", job.out);
-        pass.sinks();
-        let lanes = job.q.width.max(job.out.width).div_ceil(4).next_power_of_two();
-        let within = Team::new(lanes, true, &self.abilities);
-        let across = Team::new(THREADS / lanes, false, &self.abilities);
-        let shader = &mut pass.shader;
-        shader.constant("LANES", lanes);
-        shader.team_fold(("lane_sum", "vec4f"), within, |a, b| format!("{a} + {b}"));
-        shader.team_fold(("team_join", "vec2f"), across, |a, b| format!("join({a}, {b})"));
-        shader.team_sum(across);
+        let n = job.attention.lengths;
+        let lanes = n.value_dim.div_ceil(4).next_power_of_two();
+        let owned = (THREADS / 4 / lanes).min(n.rows().next_power_of_two()).min(4);
+        let rows = n.batch * n.heads * n.queries;
+        let owned = std::env::var("WEIR_OWNED").map_or(owned, |it| it.parse().unwrap()); // TEMP
+        // Each block stores a row's sums, and a quad for its totals.
+        let splits = n.keys.div_ceil(THREADS);
+        let count = rows * 4 * splits * 4 * (lanes + 1);
+        let is_split = n.keys > MOST_UNSPLIT_KEYS
+            && rows.div_ceil(owned) < 512
+            && self.fits(&Region::dense(0, DType::F32, count));
+        let blocks = is_split.then(|| {
+            let region = Region::dense(self.temporary(4 * count), DType::F32, count);
+            Region { has_quads: true, ..region }
+        });
+        let start = |template| {
+            let mut pass = Pass::new(job, owned, false);
+            pass.template(template);
+            pass.write("put", job.out);
+            pass.sinks();
+            pass.shader.constant("LANES", lanes);
+            pass.shader.number("splits", if is_split { splits } else { 1 });
+            let start = "(row_number(row) * 4 * p.splits + block) * 4 * (LANES + 1)";
+            pass.shader.function("block_start(row: i32, block: i32) -> i32", start);
+            pass
+        };
+
+        let mut pass = start(wgsl!("attention_decode"));
+        pass.read(job.q);
+        pass.read(job.v);
+        pass.in_octets = true;
+        pass.read(job.k);
+        let (shader, octets) = (&mut pass.shader, n.head_dim.div_ceil(8));
+        let at_once = octets.min(8);
+        shader.constant("HEAD_OCTETS", octets.next_multiple_of(at_once));
+        shader.constant("OCTETS_AT_ONCE", at_once);
+        shader.constant("IS_SPLIT", is_split);
+        shader.workgroup_bytes += 12 << 10;
+        let team = Team::new(TILE, true, &self.abilities);
+        shader.team_fold(("team_max", "vec4f"), team, |a, b| format!("max({a}, {b})"));
+        shader.line("fn put_block(row: i32, block: i32, at: i32, sums: vec4f, totals: vec2f) {");
+        let Some(blocks) = blocks else {
+            shader.line("}");
+            return self.dispatch(OP, pass.shader, pass.workgroups);
+        };
+        shader.line(
+            "blocks_set4(block_start(row, block) + at, bitcast<vec4u>(sums));
+            if at == 0 { blocks_set4(block_start(row, block) + 4 * LANES, bitcast<vec4u>(totals.xyxy)); } }",
+        );
+        shader.output("blocks", blocks.clone());
+        self.dispatch(OP, pass.shader, pass.workgroups * splits)?;
+
+        let mut pass = start(wgsl!("attention_merge"));
+        pass.shader.input("blocks", blocks);
         self.dispatch(OP, pass.shader, pass.workgroups)
     }
 
@@ -108,6 +151,7 @@ impl Lowering {
         let mut pass = Pass::new(job, TILE, owns_keys);
         pass.template(wgsl!("attention_scores"));
         pass.verdict(true);
+        pass.shader.workgroup_bytes += 48 * THREADS;
         pairs.iter().flatten().for_each(|&features| pass.read(features));
         let (shader, team) = (&mut pass.shader, Team::new(TILE / 4, true, &self.abilities));
         shader.team_fold(("team_max", "vec4f"), team, |a, b| format!("max({a}, {b})"));
