@@ -28,8 +28,8 @@ every_kernel_dtype = pytest.mark.parametrize("name", KERNEL_DTYPES)
 
 @pytest.fixture(autouse=True)
 def _promised(device):
-    if on_wgpu():
-        pytest.skip("wgpu does not promise this: its drivers' compilers may reorder sums")
+    if on_wgpu() and mx.device_info(mx.gpu)["architecture"] == "metal":
+        pytest.skip("Metal compiles with fast math, and so may reorder sums")
 
 
 class Draw:

@@ -3,6 +3,7 @@
 use crate::abilities::{Abilities, Language, Matrices};
 use crate::context::Context;
 use crate::device::Device;
+use crate::platform;
 use pollster::block_on;
 use weir_ir::backend::{Backend, DeviceInfo};
 use weir_ir::{Error, Result, invalid};
@@ -75,7 +76,7 @@ impl Adapter {
             Some(_) => MATRICES,
         };
         if let Ok(v) = std::env::var("WEIR_VALIDATE") { limits.max_compute_workgroup_storage_size = 32768; matrices = Some(if v == "metal" { Matrices { size: 8, lanes: [32, 32], language: Language::Metal } } else { Matrices { size: 16, lanes: [32, 32], language: Language::SpirV } }); } // TEMP
-        features |= self.0.features() & Features::TIMESTAMP_QUERY; // TEMP
+        features |= self.0.features() & (Features::TIMESTAMP_QUERY | Features::PIPELINE_CACHE); // TEMP
         if std::env::var("WEIR_SAY").is_ok() { eprintln!("{about:?} {matrices:?} {:?} {limits:?}", self.0.cooperative_matrix_properties()); } // TEMP
         let offered =
             |feature, size: u32| if features.contains(feature) { size as usize } else { 0 };
@@ -102,13 +103,13 @@ impl Adapter {
             },
             ..Default::default()
         };
-        let (device, queue) = block_on(self.0.request_device(&descriptor)).map_err(|error| {
+        let (device, queue) = platform::open(&self.0, &descriptor).map_err(|error| {
             Error::Device(format!("[gpu] {} could not be opened: {error}", about.name))
         })?;
         let info = DeviceInfo {
             name: about.name,
             architecture: about.backend.to_string(),
-            memory: self.memory(),
+            memory: platform::memory(&self.0),
             page: PAGE,
             largest_buffer: Some(descriptor.required_limits.max_buffer_size as usize),
             ordinal: 0,
@@ -150,31 +151,6 @@ impl Adapter {
         let has_room = self.0.limits().max_compute_workgroup_storage_size as usize >= size << 11;
         let is_usable = self.0.features().contains(MATRICES) && has_room && lanes[1] <= 64;
         is_usable.then_some(Matrices { size, lanes: lanes.map(|it| it as usize), language })
-    }
-
-    /// The largest heap that is local to the device.
-    #[cfg(not(target_vendor = "apple"))]
-    fn memory(&self) -> usize {
-        const DEVICE_LOCAL: u32 = 1;
-        // SAFETY: the handles are only asked for their properties, while the adapter lives.
-        let properties = unsafe {
-            self.0.as_hal::<wgpu::hal::api::Vulkan>().map(|adapter| {
-                let instance = adapter.shared_instance().raw_instance();
-                instance.get_physical_device_memory_properties(adapter.raw_physical_device())
-            })
-        };
-        let heaps = properties.iter().flat_map(|properties| properties.memory_heaps_as_slice());
-        let local = heaps.filter(|heap| heap.flags.as_raw() & DEVICE_LOCAL != 0);
-        local.map(|heap| heap.size as usize).max().unwrap_or(0)
-    }
-
-    /// The part of the memory, which it shares with the CPU, that the device recommends using.
-    #[cfg(target_vendor = "apple")]
-    fn memory(&self) -> usize {
-        use objc2_metal::MTLDevice;
-        // SAFETY: the device is only asked for a property, while the adapter lives.
-        let adapter = unsafe { self.0.as_hal::<wgpu::hal::api::Metal>() };
-        adapter.map_or(0, |adapter| adapter.raw_device().recommendedMaxWorkingSetSize() as usize)
     }
 }
 

@@ -103,6 +103,7 @@ fn compile(context: &Context, source: &Source, layout: &BindGroupLayout) -> Resu
         return compile(context, &empty, layout).map(|it| Pipeline { source: source.clone(), ..it });
     }
     // TEMP }
+    let dump = std::env::var("WEIR_DUMP").ok().map(|dir| (dir, unsafe { context.device.create_pipeline_cache(&wgpu::PipelineCacheDescriptor { label: None, data: None, fallback: true }) }, text.clone())); // TEMP
     let compiled = context.attempt(|device| {
         // SAFETY: shaders check the indices and divisors that come from data, and stay within the
         // regions that they declare. Their loops end, and their bindings are those of the layout.
@@ -142,8 +143,9 @@ fn compile(context: &Context, source: &Source, layout: &BindGroupLayout) -> Resu
                 zero_initialize_workgroup_memory: false,
                 ..Default::default()
             },
-            cache: None,
+            cache: dump.as_ref().map(|it| &it.1),
         })
     })?;
+    if let Some((dir, cache, text)) = dump { let name = format!("{dir}_{}", text.len()); std::fs::write(format!("{name}.bin"), cache.get_data().unwrap_or_default()).unwrap(); std::fs::write(format!("{name}.wgsl"), text).unwrap(); } // TEMP
     Ok(Pipeline { source: source.clone(), compiled, layout: layout.clone() })
 }

@@ -211,6 +211,7 @@ impl Shader {
         self.function(format!("{name}_two(at: i32, count: i32) -> mat2x4f"), pair);
         if region.dtype.size() == 2 {
             let loads = match (region.has_octets, region.has_quads) {
+                (true, _) if std::env::var("WEIR_NOBRANCH").is_ok() => format!("v = select(v, {name}_get8(select(0, at, count > 0)), count > 0);"), // TEMP
                 (true, _) => format!("if count > 0 {{ v = {name}_get8(at); }}"),
                 (_, true) => format!(
                     "if count > 0 {{ v = vec4u(join_words({name}_get4(at)), 0, 0); }}
@@ -296,9 +297,5 @@ impl Team {
     pub fn new(size: usize, are_neighbours: bool, abilities: &Abilities) -> Team {
         let spacing = if are_neighbours { 1 } else { THREADS / size };
         Team { size, spacing, subgroup: abilities.subgroup }
-    }
-
-    pub fn in_workgroup(self) -> usize {
-        THREADS / self.size
     }
 }

@@ -178,7 +178,9 @@ impl Source {
                 };
             }
             let place = format!("@group(0) @binding({})", binding + 1);
-            emit!(text, "{place} var<storage, read_write> memory{binding}: array<{element}>;");
+            let is_read_only = std::env::var("WEIR_READONLY").is_ok() && views.len() == 1 && !views[0].is_written; // TEMP
+            let mode = if is_read_only { "read" } else { "read_write" };
+            emit!(text, "{place} var<storage, {mode}> memory{binding}: array<{element}>;");
         }
         emit!(text, "const THREADS = {};", self.threads());
         emit!(text, "{}\n{}", self.body(), entry_point(self.uses_subgroups));

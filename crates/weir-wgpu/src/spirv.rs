@@ -2,11 +2,13 @@
 //!
 //! - Arithmetic is marked `NoContraction`, so a driver neither fuses nor reorders it, and a result's
 //!   bits do not depend on the code around it.
+//! - Matrices of float16 are loaded from an array of 16-byte vectors; see `matrices_vulkan.wgsl`.
+//! - Arrays that are not in a buffer have no stride.
 //! - A subgroup's barrier orders workgroup memory.
 //! - Cooperative matrices need Vulkan's memory model. There, threads see each other's writes only
 //!   through accesses that say so, and atomics need a capability.
 
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 use naga::back::spv;
 use naga::valid::{Capabilities, ValidationFlags, Validator};
 use weir_ir::{Error, Result};
@@ -21,6 +23,7 @@ mod op {
     pub const CAPABILITY: u32 = 17;
     pub const TYPES: std::ops::RangeInclusive<u32> = 19..=39;
     pub const TYPE_INT: u32 = 21;
+    pub const TYPE_ARRAY: u32 = 28;
     pub const TYPE_POINTER: u32 = 32;
     pub const CONSTANT: u32 = 43;
     pub const FUNCTION: u32 = 54;
@@ -37,6 +40,7 @@ mod op {
 }
 
 const FMA: u32 = 50;
+const ARRAY_STRIDE: u32 = 6;
 const NO_CONTRACTION: u32 = 42;
 const VULKAN_MODEL: u32 = 3;
 const DEVICE_SCOPE_CAPABILITY: u32 = 5346;
@@ -92,6 +96,10 @@ fn amend(module: &[u32]) -> Vec<u32> {
     let [scope, semantics] = [module[ID_BOUND], module[ID_BOUND] + 1];
     // Pointers to workgroup memory, and their types.
     let (mut shared, mut has_vulkan_model) = (HashSet::default(), false);
+    let (mut sized_arrays, mut variables) = (HashSet::default(), Vec::new());
+    // The variable that each pointer points into, and the type of each variable's pointers.
+    let (mut bases, mut pointer_types) = (HashMap::default(), HashMap::default());
+    let mut renamed = None;
     let plain = std::env::var("WEIR_CONTRACT").is_ok(); // TEMP
     for (opcode, operands) in instructions(module) {
         match (opcode, operands) {
@@ -101,8 +109,20 @@ fn amend(module: &[u32]) -> Vec<u32> {
                 push(&mut constants, op::CONSTANT, &[ty, semantics, ORDERS_WORKGROUP_MEMORY], &[]);
             }
             (op::TYPE_POINTER, &[ty, WORKGROUP_CLASS, _]) => _ = shared.insert(ty),
-            (op::VARIABLE | op::ACCESS_CHAIN, &[ty, id, ..]) if shared.contains(&ty) => {
+            (op::TYPE_ARRAY, &[ty, ..]) => _ = sized_arrays.insert(ty),
+            (op::VARIABLE, &[ty, id, ..]) if shared.contains(&ty) => {
                 shared.insert(id);
+                variables.push(id);
+            }
+            (op::ACCESS_CHAIN, &[ty, id, base, ..]) if shared.contains(&ty) => {
+                shared.insert(id);
+                bases.insert(id, base);
+                pointer_types.insert(base, ty);
+            }
+            // Of the arrays that matrices are loaded from, the first is that of float16.
+            (op::MATRIX_LOAD, &[_, _, pointer, ..]) => {
+                let position = variables.iter().position(|it| Some(it) == bases.get(&pointer));
+                renamed = renamed.into_iter().chain(position).min();
             }
             _ if plain => {} // TEMP
             (op::EXT_INST, &[_, id, _, FMA, ..]) => {
@@ -115,6 +135,8 @@ fn amend(module: &[u32]) -> Vec<u32> {
         }
     }
 
+    let renamed = renamed.filter(|_| std::env::var("WEIR_NARROW").is_err()); // TEMP
+    let renamed = renamed.map(|position: usize| (variables[position], variables[position - 1]));
     let mut words = module[..HEADER_WORDS].to_vec();
     words[ID_BOUND] += 2;
     if has_vulkan_model {
@@ -135,6 +157,12 @@ fn amend(module: &[u32]) -> Vec<u32> {
             (op::STORE | op::MATRIX_STORE, &[pointer, ..]) if is_shared(pointer) => {
                 (operands, &[SHARED_WRITE, scope][..])
             }
+            (op::ACCESS_CHAIN, &[_, id, base, index]) if renamed.is_some_and(|it| it.0 == base) => {
+                let real = renamed.unwrap_or_default().1;
+                push(&mut words, opcode, &[pointer_types[&real], id, real, index], &[]);
+                continue;
+            }
+            (op::DECORATE, &[ty, ARRAY_STRIDE, _]) if sized_arrays.contains(&ty) => continue,
             // No shader has a barrier for other memory.
             (op::CONTROL_BARRIER, _) => (&operands[..2], &[semantics][..]),
             _ => (operands, &[][..]),

@@ -3,8 +3,9 @@
 use crate::Adapter;
 use crate::abilities::{Abilities, Language, Matrices};
 use crate::lower::Lowering;
-use crate::source::Source;
-use naga::valid::{Capabilities, ValidationFlags, Validator};
+use crate::source::{Source, THREADS};
+use crate::spirv;
+use foldhash::HashSet;
 use std::time::Duration;
 use weir_ir::attention::{Attention, Backward, Lengths, Scoring};
 use weir_ir::backend::{Backend, Pages};
@@ -25,6 +26,9 @@ const SMALL: Abilities = Abilities {
     workgroup_bytes: 16 << 10,
     matrices: None,
 };
+
+/// How many of the kernels below run on cooperative matrices, where there are any.
+const ON_MATRICES: usize = 10;
 
 fn dense(dtype: DType, dims: &[usize]) -> Access {
     Access { address: 1, dtype, strides: contiguous_strides(dims) }
@@ -77,33 +81,35 @@ fn products() -> Vec<Kernel> {
         Kernel::MatMul(MatMul { batch: [][..].into(), m, n, k, a, b, addend, out: 2 })
     });
     let quantized = Mode::ALL.map(|mode| {
+        let has_experts = mode != Mode::Mxfp8;
+        let [batch, m] = if has_experts { [2, 1] } else { [1, 70] };
         let scales = dense(if mode == Mode::Affine { dtype } else { DType::U8 }, &[5, 8]);
         let biases = (mode == Mode::Affine).then(|| scales.clone());
         Kernel::GatherMatMul(GatherMatMul {
-            batch: 2,
-            m: 1,
+            batch,
+            m,
             n: 8,
             k: 64,
-            x: dense(dtype, &[2, 1, 64]),
+            x: dense(dtype, &[batch, m, 64]),
             weights: dense(DType::U32, &[5, 8]),
             transposed: true,
             packing: Some(Packing { format: mode.default_format(), scales, biases }),
-            expert_indices: Some(index(&[2])),
+            expert_indices: has_experts.then(|| index(&[2])),
             out: 2,
         })
     });
     let convolutions = [Role::Input, Role::Weights, Role::Output].map(|result| {
-        let axes = [Axis::UNIT, Axis::UNIT, Axis { input: 9, output: 7, taps: 3, ..Axis::UNIT }];
+        let axes = [Axis::UNIT, Axis::UNIT, Axis { input: 39, output: 37, taps: 3, ..Axis::UNIT }];
         let convolution =
-            Convolution { result, batch: 2, groups: 2, channels: 3, features: 8, rank: 1, axes };
+            Convolution { result, batch: 2, groups: 2, channels: 6, features: 24, rank: 1, axes };
         Kernel::Convolve(Box::new(Convolve { convolution, dtype, operands: [1, 2], out: 3 }))
     });
     [&plain[..], &quantized, &convolutions].concat()
 }
 
-fn attention(dtype: DType, [length, width]: [usize; 2], has_backward: bool) -> Kernel {
+fn attention(dtype: DType, [length, keys, width]: [usize; 3], has_backward: bool) -> Kernel {
     let shape = [2, 4, length, width];
-    let of = |dtype| dense(dtype, &shape);
+    let of = |dtype| dense(dtype, &[2, 4, keys, width]);
     let [q, k, v, out, cotangent] = [dtype; 5].map(of);
     Kernel::Attention(Box::new(Attention {
         scoring: Scoring {
@@ -113,7 +119,7 @@ fn attention(dtype: DType, [length, width]: [usize; 2], has_backward: bool) -> K
             has_mask: true,
             has_sinks: true,
         },
-        lengths: Lengths::of(&shape, &shape, &shape),
+        lengths: Lengths { keys, ..Lengths::of(&shape, &shape, &shape) },
         used_keys: 2,
         q,
         k,
@@ -125,16 +131,17 @@ fn attention(dtype: DType, [length, width]: [usize; 2], has_backward: bool) -> K
     }))
 }
 
-fn others() -> [Kernel; 11] {
+fn others() -> [Kernel; 12] {
     let (dtype, source, out) = (DType::F32, 1, 2);
     let extent = Extent { outer: 2, reduced: 100, inner: 3 };
     [
-        attention(dtype, [1, 192], false),
-        attention(dtype, [64, 192], false),
-        attention(dtype, [64, 192], true),
-        attention(DType::BF16, [64, 128], false),
-        attention(DType::F16, [64, 40], false),
-        attention(DType::BF16, [64, 64], true),
+        attention(dtype, [4, 64, 256], false),
+        attention(DType::BF16, [4, 5000, 64], false),
+        attention(dtype, [64, 64, 192], false),
+        attention(dtype, [64, 64, 192], true),
+        attention(DType::BF16, [64, 64, 128], false),
+        attention(DType::F16, [64, 64, 40], false),
+        attention(DType::BF16, [64, 64, 64], true),
         Kernel::Gather(Gather {
             index_shape: [7][..].into(),
             slice: [3][..].into(),
@@ -178,27 +185,72 @@ fn others() -> [Kernel; 11] {
 }
 
 fn to_metal(source: &Source) -> String {
-    let text = source.text();
-    let module = naga::front::wgsl::parse_str(&text)
-        .unwrap_or_else(|error| panic!("{}", error.emit_to_string(&text)));
-    let info = Validator::new(ValidationFlags::all(), Capabilities::all()).validate(&module);
-    let info = info.unwrap_or_else(|error| panic!("{}", error.emit_to_string(&text)));
+    let (module, info) = spirv::parse(&source.text()).unwrap();
     let options = naga::back::msl::Options { lang_version: (2, 4), ..Default::default() };
     naga::back::msl::write_string(&module, &info, &options, &Default::default()).unwrap().0
 }
 
+fn workgroup_bytes(source: &Source) -> usize {
+    let (module, _) = spirv::parse(&source.text()).unwrap();
+    let variables = module.global_variables.iter().map(|(_, variable)| variable);
+    let shared = variables.filter(|variable| variable.space == naga::AddressSpace::WorkGroup);
+    shared.map(|variable| module.types[variable.ty].inner.size(module.to_ctx()) as usize).sum()
+}
+
+/// The shaders of every kind of kernel, after a check that they are within the adapter's limits.
+fn every_kind_of_shader(abilities: Abilities) -> Vec<Source> {
+    let mut lowering = Lowering::new(abilities);
+    for kernel in [&fused_kernels()[..], &products(), &others()].concat() {
+        lowering.concurrent_kernels([kernel].into_iter()).unwrap();
+    }
+    let small = [products().remove(0), fused(DType::F32, [1, 64, 1], &[], &[])];
+    let before = lowering.dispatches.len();
+    lowering.concurrent_kernels(small.into_iter()).unwrap();
+    assert_eq!(lowering.dispatches.len(), before + 1, "small kernels are merged");
+
+    let sources = Vec::from_iter(lowering.dispatches.into_iter().map(|it| it.shader.source));
+    for source in &sources {
+        assert!(source.bindings() <= abilities.bindings && source.threads() <= THREADS);
+        assert!(workgroup_bytes(source) <= abilities.workgroup_bytes);
+    }
+    sources
+}
+
+fn with_matrices(size: usize, lanes: [usize; 2], language: Language, kib: usize) -> Abilities {
+    let (matrices, workgroup_bytes) = (Some(Matrices { size, lanes, language }), kib << 10);
+    Abilities { bindings: 28, immediate_bytes: 128, subgroup: 32, workgroup_bytes, matrices, ..SMALL }
+}
+
 #[test]
-fn every_kind_of_shader_fits_its_bindings_and_translates_to_metal() {
-    for abilities in
-        [SMALL, Abilities { bindings: 28, immediate_bytes: 128, subgroup: 32, ..SMALL }]
-    {
-        let mut lowering = Lowering::new(abilities);
-        for kernel in [&fused_kernels()[..], &products(), &others()].concat() {
-            lowering.kernel(kernel).unwrap();
-        }
-        for dispatch in lowering.dispatches {
-            assert!(dispatch.shader.source.bindings() <= abilities.bindings);
-            assert!(to_metal(&dispatch.shader.source).contains("kernel void main"));
+fn every_kind_of_shader_translates_to_metal() {
+    for abilities in [SMALL, with_matrices(8, [32, 32], Language::Metal, 32)] {
+        let texts = Vec::from_iter(every_kind_of_shader(abilities).iter().map(to_metal));
+        assert!(texts.iter().all(|text| text.contains("kernel void main")));
+        let on_matrices = texts.iter().filter(|text| text.contains("simdgroup_multiply_accumulate"));
+        assert_eq!(on_matrices.count(), if abilities.matrices.is_some() { ON_MATRICES } else { 0 });
+    }
+}
+
+#[test]
+fn matrices_of_float16_are_loaded_from_vectors_of_16_bytes_on_vulkan() {
+    const VARIABLE: u32 = 59;
+    const ACCESS_CHAIN: u32 = 65;
+    const STORE: u32 = 62;
+    const MATRIX_LOAD: u32 = 4457;
+    for (lanes, kib) in [([32, 32], 48), ([32, 64], 32)] {
+        let sources = every_kind_of_shader(with_matrices(16, lanes, Language::SpirV, kib));
+        let on_matrices = Vec::from_iter(sources.iter().filter(|it| !it.directives.is_empty()));
+        assert_eq!(on_matrices.len(), ON_MATRICES);
+        for source in on_matrices {
+            let words = spirv::translate(&source.text(), true).unwrap();
+            let all = |opcode| spirv::instructions(&words).filter(move |it| it.0 == opcode).map(|it| it.1);
+            let array_of = |pointer| all(ACCESS_CHAIN).find(|it| it[1] == pointer).map(|it| it[2]);
+            let loaded = HashSet::from_iter(all(MATRIX_LOAD).filter_map(|it| array_of(it[2])));
+            // Only stores to workgroup memory have operands after their object.
+            let stores = all(STORE).filter(|it| it.len() > 2);
+            let written = HashSet::from_iter(stores.filter_map(|it| array_of(it[0])));
+            assert!(loaded.len() == 2 && loaded.is_subset(&written));
+            assert!(loaded.iter().all(|&array| all(VARIABLE).any(|it| it[1] == array)));
         }
     }
 }

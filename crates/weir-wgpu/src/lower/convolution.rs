@@ -1,7 +1,7 @@
 //! Convolution and its gradients, each as an implicit GEMM for each group; see `convolution.wgsl`.
 
 use super::Lowering;
-use super::gemm::{Gemm, Method, is_gemv};
+use super::gemm::{Gemm, Method};
 use super::phases::gains_from_phases;
 use crate::shader::{Region, Shader};
 use crate::source::wgsl;
@@ -49,13 +49,12 @@ impl Lowering {
             Role::Input => [patch_rows, channels, taps * features],
             Role::Weights => [features, taps * channels, patch_rows],
         };
-        // One image chooses the method, so that the batch does not.
-        let rows = if result == Role::Weights { m } else { of.places(placed) };
+        // The weights alone choose the order, so that the batch does not.
+        let is_thin = n <= 4 || (result == Role::Weights && m <= 4);
         let method = match self.matrices_for(convolve.dtype) {
-            Some(matrices) if !is_gemv(rows, n) => Method::Matrices(matrices),
-            _ if result == Role::Weights || !is_gemv(rows, n) => Method::OneChain,
-            _ if is_gemv(m, n) => Method::Gemv,
-            _ => Method::Tiles,
+            Some(matrices) if !is_thin => Method::Matrices(matrices),
+            _ if is_thin && result != Role::Weights => Method::Gemv,
+            _ => Method::OneChain,
         };
         let in_octets = matches!(method, Method::Matrices(_));
         let mut read = |name: &str, role: Role, run: usize| {
@@ -125,7 +124,9 @@ impl Lowering {
                 (Role::Input, 1, groups * channels, "channel_group * p.depth + line % p.depth"),
             ],
         };
+        let mut starts = Vec::new();
         for (side, (role, outer, inner, index)) in ["left", "right"].into_iter().zip(sides) {
+            starts.push(self.dispatches.len());
             let dims = [outer, of.elements(role) / (outer * inner), inner];
             let (address, strides) = (convolve.address(role), contiguous_strides(&dims));
             let access = Access { address, dtype: convolve.dtype, strides };
@@ -133,6 +134,6 @@ impl Lowering {
             let signature = format!("{side}_range(line: i32) -> vec2u");
             shader.function(signature, format!("{side}_range_at({index})"));
         }
-        Ok(())
+        self.merge_sequences(starts[0], starts[1])
     }
 }

@@ -145,6 +145,8 @@ impl Shader {
         }
         let quad = if has_quads { "packed_weights_get4(packed_weights_place(stored_row, at))" } else { "vec4u()" };
         self.function("packed_quad(stored_row: i32, at: u32) -> vec4u", quad);
+        let pair = "mat2x4f(right(stored_row, at), right(stored_row, at + 4))";
+        self.function("right_pair(stored_row: i32, at: i32) -> mat2x4f", pair);
         self.constant("RUN_OCTETS", run / 8);
         self.constant("RUN_WORDS", run_words);
         self.constant("RUN_QUADS", if has_quads { run_words / 4 } else { 0 });

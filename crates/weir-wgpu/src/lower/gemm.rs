@@ -78,9 +78,9 @@ impl Gemm {
     }
 }
 
-/// Whether tiles would be mostly empty.
+/// Whether tiles would be half empty or more.
 pub fn is_gemv(m: usize, n: usize) -> bool {
-    m <= 16 || n <= 4
+    m <= 32 || n <= 4
 }
 
 impl Shader {

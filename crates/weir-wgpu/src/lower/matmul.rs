@@ -40,17 +40,21 @@ impl Lowering {
 
         let mut shader = Shader::default();
         let mut locate = shader.split("batch", &matmul.batch);
-        let k_major =
-            [matmul.a.strides[rank + 1] == 1 || is_gemv(m, n), matmul.b.strides[rank] == 1];
+        // A GEMV reads a column-major left operand an element at a time.
+        let is_row_major = matmul.a.strides[rank + 1] == 1;
+        let is_gemv = is_gemv(if is_row_major { m } else { 2 * m }, n);
+        let k_major = [is_row_major || is_gemv, matmul.b.strides[rank] == 1];
         let method = match self.matrices_for(out.dtype) {
-            _ if is_gemv(m, n) => Method::Gemv,
+            _ if is_gemv => Method::Gemv,
             Some(matrices) => Method::Matrices(matrices),
             None => Method::Tiles,
         };
         let operands =
             [("left", &matmul.a, [m, k], !k_major[0]), ("right", &matmul.b, [k, n], k_major[1])];
         let addend = matmul.addend.as_ref().map(|addend| ("addend", &addend.c, [m, n], false));
+        let mut starts = Vec::new();
         for (side, access, last, is_transposed) in operands.into_iter().chain(addend) {
+            starts.push(self.dispatches.len());
             let (mut access, mut dims) = (access.clone(), with_batch(matmul, last));
             if is_transposed {
                 access.strides.swap(rank, rank + 1);
@@ -73,6 +77,7 @@ impl Lowering {
             let base = shader.offset(side, &matmul.batch, &access.strides);
             locate += &format!("{side}_base = {base};\n");
         }
+        self.merge_sequences(starts[0], starts[1])?;
         shader.line(format!("fn locate(batch: i32) {{\n{locate}}}"));
         if let Some(addend) = &matmul.addend {
             let (alpha, beta) =

@@ -138,7 +138,7 @@ impl Lowering {
         if count(tiling) * most_splits < ENOUGH_TILES {
             tiling = tiling_of([2, 2]);
         }
-        if let Ok(text) = std::env::var("WEIR_TILE") {
+        if let Ok(text) = std::env::var("WEIR_TILE") && tiling.sums == [4, 4] {
             let v: Vec<usize> = text.split(',').map(|it| it.parse().unwrap()).collect();
             tiling = Tiling { subgroups: [v[0], v[1]], sums: [v[2], v[3]], tile_k: v[4], stages: v[5] };
         }
@@ -148,7 +148,8 @@ impl Lowering {
         let tile_k = tiling.tile_k.max(8 * shader.source.threads / height.min(width));
         let octets = |edge: usize| edge * tile_k / (8 * shader.source.threads);
         let stage_bytes = 2 * (height + width) * (tile_k + 8);
-        let has_room = 2 * stage_bytes + (6 << 10) <= self.abilities.workgroup_bytes;
+        let other_bytes = 4 * (height + width + shader.source.threads / matrices.lanes[1] * matrices.size * (matrices.size + 4));
+        let has_room = 2 * stage_bytes + other_bytes <= self.abilities.workgroup_bytes;
         let constants = [
             ("TILE_M", height),
             ("TILE_N", width),

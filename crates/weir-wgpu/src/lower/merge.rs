@@ -28,6 +28,17 @@ impl Lowering {
         Ok(())
     }
 
+    /// Merges two independent sequences of dispatches, step by step. They start at `first` and `second`.
+    pub(super) fn merge_sequences(&mut self, first: usize, second: usize) -> Result<()> {
+        let [mut b, mut a] = [second, first].map(|start| self.dispatches.split_off(start).into_iter());
+        while a.len() + b.len() > 0 {
+            let start = self.dispatches.len();
+            self.dispatches.extend(a.next().into_iter().chain(b.next()));
+            self.merge_from(start)?;
+        }
+        Ok(())
+    }
+
     fn can_join(&self, parts: &[Dispatch], next: &Dispatch) -> bool {
         let all = || parts.iter().chain([next]);
         let total = |each: fn(&Dispatch) -> usize| all().map(each).sum::<usize>();
@@ -41,6 +52,7 @@ impl Lowering {
     }
 
     fn merge(&mut self, parts: Vec<Dispatch>) -> Result<()> {
+        let label = format!("merged{} {}", parts.len(), parts.iter().map(|it| &it.label[..it.label.len().min(52)]).collect::<Vec<_>>().join("|")); // TEMP
         let (mut merged, mut calls, mut workgroups) = (Shader::default(), String::new(), 0);
         for (index, part) in parts.into_iter().enumerate() {
             let Shader { source, parameters, regions, workgroup_bytes } = part.shader;
@@ -60,7 +72,9 @@ impl Lowering {
             workgroups += part.workgroups;
         }
         merged.line(format!("fn run(group: i32, thread: i32) {{\nvar own = group;\n{calls}}}"));
-        self.dispatch("merged", merged, workgroups)
+        self.dispatch("merged", merged, workgroups)?;
+        self.dispatches.last_mut().unwrap().label = label; // TEMP
+        Ok(())
     }
 }
 

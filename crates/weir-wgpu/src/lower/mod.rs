@@ -170,6 +170,7 @@ impl Lowering {
         let label = self.label(op, &shader, workgroups); // TEMP
         shader.drop_unread_parameters();
         shader.numbers([("workgroups", workgroups), ("grid_width", width)]);
+        if let Ok(tag) = std::env::var("WEIR_TAG") { shader.line(format!("// {tag}")); } // TEMP
         shader.constant("REFINES", approximates);
 
         let mut largest = shader.regions.iter().map(Region::bytes).max().unwrap_or(0);

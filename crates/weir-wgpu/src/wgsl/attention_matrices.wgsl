@@ -61,8 +61,8 @@ fn fetch(of_keys: bool, items: vec2i, thread: i32) {
 }
 
 fn stage_octet(at: i32, octet: vec4u, exponent: i32) {
-    put_halves(at, to_halves(octet.xy, vec4f(power_of_two(exponent))));
-    put_halves(at + 4, to_halves(octet.zw, vec4f(power_of_two(exponent))));
+    let factors = vec4f(power_of_two(exponent));
+    put_halves(at, to_halves(octet, mat2x4f(factors, factors)));
 }
 
 // Stores what `fetch` loaded, once no subgroup reads the block before.
@@ -148,8 +148,8 @@ fn unhidden(top: f32) -> f32 { return select(top, 0.0, bitcast<u32>(top) == HIDD
 // Gives the lanes' weights to the subgroup's matrices.
 fn as_matrices(weights: Share) -> array<Left, BLOCK / SIZE> {
     subgroupBarrier();
-    UNROLL i < QUADS {
-        put_halves(WEIGHTS_START + own_index() * WEIGHTS_PITCH + share_start() + 4 * i, as_halves(weights[i]));
+    UNROLL i < OCTETS {
+        put_halves(WEIGHTS_START + own_index() * WEIGHTS_PITCH + share_start() + 8 * i, as_halves(weights[2 * i], weights[2 * i + 1]));
     }
     subgroupBarrier();
     var matrices: array<Left, BLOCK / SIZE>;

@@ -37,13 +37,7 @@ fn octet_factors(line: i32, is_one_line: bool) -> mat2x4f {
 }
 
 fn stage(at: i32, octet: vec4u, factors: mat2x4f) {
-    if SCALED {
-        put_halves(at, scaled_halves(octet.xy, factors[0]));
-        put_halves(at + 4, scaled_halves(octet.zw, factors[1]));
-    } else {
-        put_halves(at, octet.xy);
-        put_halves(at + 4, octet.zw);
-    }
+    if SCALED { put_halves(at, scaled_halves(widen_octet_bfloat16(octet), factors)); } else { put_halves(at, octet); }
 }
 
 // The stored row and the position in it of a thread's `i`th octet, in a tile of that width.

@@ -5,17 +5,14 @@ alias Left = mat2x4f;
 struct Right { stored: vec4u, is_row_major: bool }
 alias Sums = mat2x4f;
 
-var<workgroup> halves: array<vec2u, HALVES / 4>;
+var<workgroup> halves: array<vec4u, HALVES / 8>;
 var<workgroup> singles: array<vec4f, SINGLES / 4>;
 
-fn put_halves(at: i32, bits: vec2u) { halves[at >> 2u] = bits; }
+fn put_halves(at: i32, octet: vec4u) { halves[at >> 3u] = octet; }
 fn put_singles(at: i32, quad: vec4f) { singles[at >> 2u] = quad; }
 fn get_singles(at: i32) -> vec4f { return singles[at >> 2u]; }
 
-fn stored_row_of_lane(at: i32, pitch: i32) -> vec4u {
-    let first = (at + (lane & 7) * pitch) >> 2u;
-    return vec4u(halves[first], halves[first + 1]);
-}
+fn stored_row_of_lane(at: i32, pitch: i32) -> vec4u { return halves[(at + (lane & 7) * pitch) >> 3u]; }
 // Drops the first of eight numbers, and appends one.
 fn shifted(eight: mat2x4f, last: f32) -> mat2x4f { return mat2x4f(vec4f(eight[0].yzw, eight[1].x), vec4f(eight[1].yzw, last)); }
 // 8, but only at run time, which keeps loops from being unrolled.

@@ -3,9 +3,8 @@
 var<workgroup> halves: array<f16, HALVES>;
 var<workgroup> singles: array<f32, SINGLES>;
 
-fn put_halves(at: i32, bits: vec2u) {
-    let quad = bitcast<vec4<f16>>(bits);
-    UNROLL i < 4 { halves[at + i] = quad[i]; }
+fn put_halves(at: i32, octet: vec4u) {
+    UNROLL i < 8 { halves[at + i] = bitcast<vec2<f16>>(octet[i / 2])[i % 2]; }
 }
 fn put_singles(at: i32, quad: vec4f) { UNROLL i < 4 { singles[at + i] = quad[i]; } }
 fn get_singles(at: i32) -> vec4f { return vec4f(singles[at], singles[at + 1], singles[at + 2], singles[at + 3]); }

@@ -12,7 +12,7 @@ fn times_power_of_two(x: vec4f, exponent: vec4i) -> vec4f {
     return part * bitcast<vec4f>((exponent - first + 127) << vec4u(23u));
 }
 
-fn as_halves(quad: vec4f) -> vec2u { return vec2u(pack2x16float(quad.xy), pack2x16float(quad.zw)); }
-fn scaled_halves(bits: vec2u, factors: vec4f) -> vec2u {
-    return as_halves(bitcast<vec4f>(vec4u(bits.x << 16u, bits.x & 0xffff0000u, bits.y << 16u, bits.y & 0xffff0000u)) * factors);
+fn as_halves(low: vec4f, high: vec4f) -> vec4u {
+    return vec4u(pack2x16float(low.xy), pack2x16float(low.zw), pack2x16float(high.xy), pack2x16float(high.zw));
 }
+fn scaled_halves(octet: mat2x4f, factors: mat2x4f) -> vec4u { return as_halves(octet[0] * factors[0], octet[1] * factors[1]); }

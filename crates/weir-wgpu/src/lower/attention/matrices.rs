@@ -69,7 +69,7 @@ impl Lowering {
         let fits = |subgroups| {
             bytes(subgroups) <= self.abilities.workgroup_bytes && subgroups * matrices.lanes[1] <= THREADS
         };
-        let most = std::env::var("WEIR_ATT").map_or(4, |it| it.parse().unwrap()); // TEMP
+        let most = std::env::var("WEIR_ATT").map_or(if first + second > WIDEST { 8 } else { 4 }, |it| it.parse().unwrap()); // TEMP
         let subgroups = [8, 4].into_iter().find(|&it| it <= most && fits(it)).unwrap_or(4);
         let mut pass = Pass::new(job, subgroups * size, owns_keys);
         pass.in_octets = true;
@@ -93,13 +93,13 @@ impl Lowering {
             ));
         }
         let shader = &mut pass.shader;
-        let halves = match (job.q.access.dtype, &job.ranges) {
-            (DType::BF16, _) => "scaled_halves(bits, factors)",
-            (_, Some(_)) => "as_halves(vec4f(unpack2x16float(bits.x), unpack2x16float(bits.y)) * factors)",
-            _ => "bits",
+        let halves = match job.ranges {
+            Some(_) => format!("scaled_halves(widen_octet_{}(octet), factors)", job.q.access.dtype),
+            None => "octet".into(),
         };
-        shader.function("to_halves(bits: vec2u, factors: vec4f) -> vec2u", halves);
-        let (sharers, threads) = ((matrices.lanes[0] / size).min(BLOCK / 4), shader.source.threads);
+        shader.function("to_halves(octet: vec4u, factors: mat2x4f) -> vec4u", halves);
+        let (sharers, threads) = ((matrices.lanes[0] / size).min(BLOCK / 8), shader.source.threads);
+        shader.constant("OCTETS", BLOCK / sharers / 8);
         shader.constant("SHARERS", sharers);
         shader.constant("QUADS", BLOCK / sharers / 4);
         shader.constant("BLOCK_STEPS", BLOCK / size);

@@ -91,7 +91,8 @@ impl Lowering {
     fn decode(&mut self, job: &Job) -> Result<()> {
         let n = job.attention.lengths;
         let lanes = n.value_dim.div_ceil(4).next_power_of_two();
-        let owned = (THREADS / 4 / lanes).min(n.rows().next_power_of_two()).min(4);
+        let most = if n.head_dim > 128 { 2 } else { 4 };
+        let owned = (THREADS / 4 / lanes).min(n.rows().next_power_of_two()).min(most);
         let rows = n.batch * n.heads * n.queries;
         let owned = std::env::var("WEIR_OWNED").map_or(owned, |it| it.parse().unwrap()); // TEMP
         // Each block stores a row's sums, and a quad for its totals.
