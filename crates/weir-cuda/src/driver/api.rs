@@ -119,6 +119,13 @@ api! {
     cuMemcpyAsync(to: CUdeviceptr, from: CUdeviceptr, bytes: usize, stream: CUstream);
     cuMemcpyDtoHAsync_v2(to: *mut c_void, from: CUdeviceptr, bytes: usize, stream: CUstream);
 
+    cuTensorMapEncodeTiled(
+        map: *mut CUtensorMap, dtype: CUtensorMapDataType, rank: u32, address: *mut c_void,
+        lengths: *const u64, strides: *const u64, tile: *const u32, steps: *const u32,
+        interleave: CUtensorMapInterleave, swizzle: CUtensorMapSwizzle,
+        promotion: CUtensorMapL2promotion, fill: CUtensorMapFloatOOBfill
+    );
+
     cuStreamCreate(stream: *mut CUstream, flags: c_uint);
     cuStreamSynchronize(stream: CUstream);
     cuEventCreate(event: *mut CUevent, flags: c_uint);

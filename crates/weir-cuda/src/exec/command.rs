@@ -1,8 +1,9 @@
 //! Queues one command.
 
 use crate::driver::context::{Current, Stream};
-use crate::exec::realign;
+use crate::exec::{realign, tensor_map};
 use crate::jit::functions::Function;
+use crate::lower::arguments::Table;
 use crate::lower::{self, Action, Grid};
 use cudarc::driver::sys::{
     CUDA_KERNEL_NODE_PARAMS, CUlaunchAttribute, CUlaunchAttributeID, CUlaunchAttributeValue,
@@ -43,6 +44,19 @@ impl Command {
         self.arguments.values().as_ptr().cast_mut().cast()
     }
 
+    /// Takes a launch's arguments. Returns whether any differs from the last launch's.
+    pub fn bind(&mut self, driver: &Current, table: Table) -> Result<bool> {
+        Ok(self.arguments.bind(table) | tensor_map::bind(driver, &mut self.arguments, table)?)
+    }
+
+    /// Whether it runs on aligned copies of some arrays, as it is bound.
+    pub fn makes_copies(&self) -> bool {
+        match &self.action {
+            Action::Launch(..) => self.arguments.maps().iter().any(|bound| bound.is_copied()),
+            Action::Library(call) => !realign::is_aligned(&**call, self.arguments.values()),
+        }
+    }
+
     /// # Safety
     /// The arguments are bound, to addresses that are mapped.
     pub unsafe fn enqueue(&self, driver: &Current, stream: Stream) -> Result<()> {
@@ -76,8 +90,15 @@ impl Command {
         };
         // SAFETY: the function was compiled for these arguments, which the driver copies. It waits
         // for the kernel before it by itself; see `dependent_launch.cuh`.
-        Ok(unsafe {
-            driver.cuLaunchKernelEx(&config, launch.func, launch.kernelParams, launch.extra)
-        }?)
+        unsafe {
+            tensor_map::with_copies(driver, self.arguments.maps(), stream, || {
+                Ok(driver.cuLaunchKernelEx(
+                    &config,
+                    launch.func,
+                    launch.kernelParams,
+                    launch.extra,
+                )?)
+            })
+        }
     }
 }

@@ -101,7 +101,7 @@ impl Device {
     fn custom_function(&self, code: &Arc<Code>) -> Result<Arc<Function>> {
         let _current = self.context.enter()?;
         let (body, shared_bytes) = (Body::Custom(code.clone()), code.shared_bytes);
-        let source = Source { body, args: 0, threads: 0, shared_bytes };
+        let source = Source { body, args: 0, alignment: 0, threads: 0, shared_bytes };
         Ok(self.custom_functions.lock().get(&[&source])?.remove(0))
     }
 

@@ -7,7 +7,6 @@
 use crate::driver::api::output;
 use crate::driver::context::{Context, Current, Handle};
 use crate::exec::command::{Command, node};
-use crate::exec::realign;
 use crate::lower::Action;
 use crate::lower::arguments::Table;
 use cudarc::driver::sys::{CUgraph, CUgraphExec, CUgraphNode, CUstreamCaptureMode};
@@ -88,9 +87,11 @@ impl Graph {
 }
 
 fn is_one_kernel(command: &Command) -> bool {
-    let Action::Library(call) = &command.action else { return true };
-    let arguments = command.arguments.values();
-    call.kernel_node(arguments).is_some() && realign::is_aligned(&**call, arguments)
+    let has_node = match &command.action {
+        Action::Launch(..) => true,
+        Action::Library(call) => call.kernel_node(command.arguments.values()).is_some(),
+    };
+    has_node && !command.makes_copies()
 }
 
 impl Drop for Graph {
@@ -141,7 +142,7 @@ impl Replay {
         table: Table,
     ) -> Result<()> {
         let driver = context.enter()?;
-        self.bind(&driver, commands, table);
+        self.bind(&driver, commands, table)?;
         if self.launches == self.record_at {
             // SAFETY: the commands were just bound.
             unsafe { self.record(context, commands) };
@@ -165,17 +166,17 @@ impl Replay {
     }
 
     /// Gives the commands, and the graphs that hold them, a launch's arguments.
-    pub fn bind(&mut self, driver: &Current, commands: &mut [Command], table: Table) {
+    pub fn bind(&mut self, driver: &Current, commands: &mut [Command], table: Table) -> Result<()> {
         for (index, command) in commands.iter_mut().enumerate() {
-            if !command.arguments.bind(table) {
+            if !command.bind(driver, table)? {
                 continue;
             }
             if let Action::Library(call) = &command.action {
                 // A loop's first step reads its inputs from other places than the later ones do.
-                self.unsteady[index] |= self.launches > 1 && !is_one_kernel(command)
-                    || !call.can_capture()
-                    || !realign::is_aligned(&**call, command.arguments.values());
+                self.unsteady[index] |=
+                    self.launches > 1 && !is_one_kernel(command) || !call.can_capture();
             }
+            self.unsteady[index] |= command.makes_copies();
             let holder = self.graphs.partition_point(|graph| graph.commands.end <= index);
             if let Some(graph) = self.graphs.get(holder)
                 && graph.commands.contains(&index)
@@ -184,6 +185,7 @@ impl Replay {
                 self.give_up_for_now();
             }
         }
+        Ok(())
     }
 
     fn give_up_for_now(&mut self) {

@@ -6,3 +6,4 @@ pub mod device;
 pub mod graph;
 pub mod program;
 mod realign;
+mod tensor_map;

@@ -31,8 +31,8 @@ pub struct Commands {
     /// For each kernel and for the end, the commands and the work that come before.
     starts: Vec<(usize, u64)>,
     workspace_bytes: usize,
-    /// For each library call, its arrays that are not in the workspace, and so may be misaligned.
-    library_arrays: Vec<SmallVec<[(Arg, AlignedArray); 4]>>,
+    /// For each command that needs aligned arrays, those that are not in the workspace.
+    aligned_arrays: Vec<SmallVec<[(Arg, AlignedArray); 4]>>,
     /// By range of kernels. Two ranges are the same or share no kernel.
     replays: HashMap<Range<usize>, Replay>,
 }
@@ -65,7 +65,7 @@ impl Commands {
             starts.push((lowering.commands.len(), work));
         }
         let mut functions = functions.get(&lowering.sources())?.into_iter();
-        let (staging, mut library_arrays) = (workspace_arg(lowering.workspace_bytes), Vec::new());
+        let (staging, mut aligned_arrays) = (workspace_arg(lowering.workspace_bytes), Vec::new());
         let mut lowered = lowering.commands.into_iter().peekable();
         let commands = std::iter::from_fn(|| {
             let lower::Command { action, mut arguments } = lowered.next()?;
@@ -74,12 +74,15 @@ impl Commands {
                     // It is not documented what a library's kernel does if it starts early.
                     let next_is_own = lowered.peek().is_some_and(|next| next.grid().is_some());
                     arguments.size(0).raise(if next_is_own { LAUNCH_DEPENDENTS } else { 0 });
+                    if !arguments.maps().is_empty() {
+                        aligned_arrays.push(arguments.maps_in_table().collect());
+                    }
                     Action::Launch(functions.next()?, grid)
                 }
                 Action::Library(call) => {
                     if !call.arrays().is_empty() {
                         let array = |(place, arg)| Some((arg, *call.arrays().get::<usize>(place)?));
-                        library_arrays
+                        aligned_arrays
                             .push(arguments.sources_in_table().filter_map(array).collect());
                         arguments.arg(staging);
                     }
@@ -103,9 +106,13 @@ impl Commands {
             commands,
             starts,
             workspace_bytes: lowering.workspace_bytes,
-            library_arrays,
+            aligned_arrays,
             replays: HashMap::default(),
         })
+    }
+
+    fn table<'a>(&self, args: &'a [u64], workspace: Address) -> Table<'a> {
+        Table { args, workspace, staging: workspace + self.workspace_bytes as Address }
     }
 
     #[cfg(test)]
@@ -121,7 +128,7 @@ impl Program for Commands {
 
     fn staging_bytes(&self, args: &[u64]) -> usize {
         let of_array = |&(arg, array): &(Arg, _)| realign::staging_bytes(array, args[arg as usize]);
-        self.library_arrays
+        self.aligned_arrays
             .iter()
             .map(|arrays| arrays.iter().map(of_array).sum())
             .max()
@@ -143,7 +150,7 @@ impl Program for Commands {
         workspace: Address,
     ) -> Result<()> {
         let (first, last) = (self.starts[kernels.start], self.starts[kernels.end]);
-        let (commands, table) = (&mut self.commands[first.0..last.0], Table { args, workspace });
+        let (table, commands) = (self.table(args, workspace), &mut self.commands[first.0..last.0]);
         if last.1 - first.1 < LAUNCH_BOUND_WORK * commands.len() as u64 {
             let replay = self.replays.entry(kernels).or_insert_with(|| Replay::new(commands.len()));
             // SAFETY: the range gives the commands, and the caller vouches for the table.
@@ -151,7 +158,7 @@ impl Program for Commands {
         }
         let driver = self.context.enter()?;
         commands.iter_mut().try_for_each(|command| {
-            command.arguments.bind(table);
+            command.bind(&driver, table)?;
             // SAFETY: the caller vouches for the table.
             unsafe { command.enqueue(&driver, self.context.queue) }
         })
@@ -164,12 +171,12 @@ impl Program for Commands {
         workspace: Address,
         after: &mut dyn FnMut(usize) -> Result<()>,
     ) -> Result<()> {
-        let driver = self.context.enter()?;
+        let (driver, table) = (self.context.enter()?, self.table(args, workspace));
         let commands = &mut self.commands[self.starts[kernels.start].0..self.starts[kernels.end].0];
         // The range's graphs are not launched, but they must follow each change of arguments.
         let replay =
             self.replays.entry(kernels.clone()).or_insert_with(|| Replay::new(commands.len()));
-        replay.bind(&driver, commands, Table { args, workspace });
+        replay.bind(&driver, commands, table)?;
         for kernel in kernels {
             for command in &self.commands[self.starts[kernel].0..self.starts[kernel + 1].0] {
                 // SAFETY: the command is bound, and the caller vouches for the table.

@@ -15,6 +15,8 @@ pub struct Source {
     pub body: Body,
     /// How many 64-bit arguments it takes, before the flags of its `DependentLaunch`.
     pub args: usize,
+    /// Their alignment in bytes. With the flags, they fill a multiple of it.
+    pub alignment: usize,
     /// The most threads that a block may have.
     pub threads: u32,
     /// The size of a block's `extern __shared__` array.
@@ -140,10 +142,10 @@ impl Source {
                 format!("{instance}(Args{{args}}, flags);\n"),
             ),
         };
-        let (name, args, threads) = (self.name(), self.args, self.threads);
+        let (name, Source { args, alignment, threads, .. }) = (self.name(), self);
         format!(
             "constexpr int THREADS = {threads};\n{PRELUDE}{templates}\n\
-             struct Arguments {{ u64 args[{args}], launch_flags; }};\n\
+             struct alignas({alignment}) Arguments {{ u64 args[{args}], launch_flags; }};\n\
              extern \"C\" __global__ void __launch_bounds__(THREADS{bounds})\n\
              {name}(const __grid_constant__ Arguments arguments) {{\n\
              const u64 *args = arguments.args, flags = arguments.launch_flags;\n\

@@ -1,5 +1,7 @@
 //! The arguments of a launch: fixed numbers, and arguments that each launch supplies.
 
+use super::AlignedArray;
+use super::tensor_map::TensorMap;
 use smallvec::SmallVec;
 use weir_ir::backend::Address;
 use weir_ir::kernel::Arg;
@@ -25,14 +27,32 @@ pub fn constant_arg(index: usize) -> Arg {
 pub struct Table<'a> {
     pub args: &'a [u64],
     pub workspace: Address,
+    /// Where aligned copies go: after the workspace.
+    pub staging: Address,
 }
 
 impl Table<'_> {
-    fn get(self, arg: Arg) -> u64 {
+    pub fn get(self, arg: Arg) -> u64 {
         match arg.checked_sub(FIRST_WORKSPACE_ARG) {
             Some(units) => self.workspace + u64::from(units) * WORKSPACE_ALIGNMENT as u64,
             None => self.args[arg as usize],
         }
+    }
+}
+
+/// A tensor map, and the addresses that it was last encoded for.
+#[derive(Clone)]
+pub struct BoundMap {
+    pub map: TensorMap,
+    pub array: AlignedArray,
+    pub address: Address,
+    /// The array's address, or that of its aligned copy.
+    pub mapped: Address,
+}
+
+impl BoundMap {
+    pub fn is_copied(&self) -> bool {
+        self.mapped != self.address
     }
 }
 
@@ -41,6 +61,7 @@ impl Table<'_> {
 pub struct Arguments {
     values: Vec<u64>,
     supplied: SmallVec<[(u32, Arg); 6]>,
+    maps: Vec<BoundMap>,
 }
 
 impl Arguments {
@@ -71,6 +92,36 @@ impl Arguments {
         self.size(0)
     }
 
+    /// These come before all other arguments, where they are aligned.
+    pub fn tensor_map(&mut self, map: TensorMap) -> &mut Self {
+        debug_assert_eq!(self.values.len(), self.maps.len() * TensorMap::WORDS);
+        self.values.extend([0; TensorMap::WORDS]);
+        self.maps.push(BoundMap { array: map.array(), map, address: 0, mapped: 0 });
+        self
+    }
+
+    /// Returns the alignment that they need. With one more, they then fill a multiple of it.
+    pub fn pad(&mut self) -> usize {
+        let words = if self.maps.is_empty() { 1 } else { 8 };
+        self.values.resize((self.values.len() + 1).next_multiple_of(words) - 1, 0);
+        8 * words
+    }
+
+    pub fn maps(&self) -> &[BoundMap] {
+        &self.maps
+    }
+
+    /// Each map, and its words.
+    pub fn maps_mut(&mut self) -> impl Iterator<Item = (&mut BoundMap, &mut [u64])> {
+        self.maps.iter_mut().zip(self.values.chunks_exact_mut(TensorMap::WORDS))
+    }
+
+    /// The arrays of the maps whose addresses come from a launch's table.
+    pub fn maps_in_table(&self) -> impl Iterator<Item = (Arg, AlignedArray)> {
+        let arrays = self.maps.iter().map(|bound| (bound.map.address, bound.array));
+        arrays.filter(|&(arg, _)| arg < FIRST_CONSTANT_ARG)
+    }
+
     /// A divisor, then the multiplier and shift that `divide` in `access.cuh` uses in its place
     /// (Granlund and Montgomery, 1994).
     pub fn divisor(&mut self, divisor: usize) -> &mut Self {
@@ -92,7 +143,7 @@ impl Arguments {
         in_table.map(|&(place, arg)| (place as usize, arg))
     }
 
-    /// Fills in the supplied arguments. Returns whether any differs from the last launch's.
+    /// Fills in the supplied arguments, but not the maps. Returns whether any differs from the last launch's.
     pub fn bind(&mut self, table: Table) -> bool {
         let mut changed = false;
         for &(place, arg) in &self.supplied {

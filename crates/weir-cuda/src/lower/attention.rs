@@ -335,7 +335,7 @@ impl Lowering<'_> {
     fn launch_bounded(&mut self, kernel: (Body, u32, usize), grid: Grid, arguments: Arguments) {
         let (body, threads, bytes) = kernel;
         let args = arguments.values().len();
-        let source = Source { body, args, threads, shared_bytes: bytes as u32 };
+        let source = Source { body, args, alignment: 8, threads, shared_bytes: bytes as u32 };
         self.commands.push(Command { action: Action::Launch(source, grid), arguments });
     }
 }

@@ -14,6 +14,7 @@ mod linalg;
 mod matmul;
 mod scan;
 mod sort;
+pub mod tensor_map;
 
 pub use custom::KernelNode;
 pub use factors::{Routine, SolverBatch};
@@ -208,8 +209,9 @@ impl<'a> Lowering<'a> {
             Body::Persistent { .. } => grid.threads[0] as u32,
             _ => launch_bound(grid),
         };
+        let alignment = arguments.pad();
         let args = arguments.values().len();
-        let source = Source { body, args, threads, shared_bytes: bytes as u32 };
+        let source = Source { body, args, alignment, threads, shared_bytes: bytes as u32 };
         self.commands.push(Command { action: Action::Launch(source, grid), arguments });
     }
 
