@@ -10,6 +10,7 @@ import weir.core as mx
 import weir.nn as nn
 from extremes import FLOATS, HALVES, assert_rounded, largest, name_of, slope, smallest, wide
 from oracle import rows
+from switches import on_wgpu
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 inf, nan, log = math.inf, math.nan, math.log
@@ -400,3 +401,43 @@ def test_cross_entropy_of_a_fully_masked_row_is_infinite(device):
 def test_group_norm_names_a_shape_that_it_cannot_split(shape):
     with pytest.raises(ValueError, match="Cannot split shape"):
         nn.GroupNorm(2, 6, affine=False)(mx.ones(shape))
+
+
+def rope_of_unit_pairs(count, offset, dtype=mx.float32, scale=1.0, **periods):
+    """The cosines and sines of 8 pairs, as complex numbers."""
+    x = mx.array(np.tile([1.0, 0], (1, count, 8)), dtype)
+    periods = {"base": None} | periods
+    got = mx.fast.rope(x, 16, traditional=True, scale=scale, offset=offset, **periods)
+    return np.array(got, float).view(complex)[0]
+
+
+@pytest.mark.parametrize("given", [False, True])
+@pytest.mark.parametrize("start", [0, 10**5, 2**24 - 2, 10**9, 2**31 - 3, 2**32 + 1, -(2**25)])
+def test_rope_keeps_far_positions(device, start, given):
+    periods = 5e5 ** (np.arange(8) / 8)
+    if given:
+        periods = np.append(periods[:6], [0.3, inf]).astype("f")
+    how = {"freqs": mx.array(periods), "scale": 0.7} if given else {"base": 5e5, "scale": 0.7}
+    want = np.exp(1j * np.outer(0.7 * (start + np.arange(200)), 1 / periods.astype(float)))
+    # Without float64, a quotient has about 46 bits.
+    tolerance = 1e-6 + abs(start) * (4e-14 if given and on_wgpu() else 1e-15)
+    whole = rope_of_unit_pairs(200, start, **how)
+    np.testing.assert_allclose(whole, want, 0, tolerance)
+    for offset in start + 1, mx.array([start + 1]):
+        np.testing.assert_array_equal(rope_of_unit_pairs(4, offset, **how), whole[1:5])
+
+
+def test_rope_in_float64(device):
+    want = np.exp(1j * np.outer(1000 + np.arange(3), 1e4 ** (-np.arange(8) / 8)))
+    np.testing.assert_allclose(rope_of_unit_pairs(3, 1000, mx.float64, base=1e4), want, 0, 1e-12)
+
+
+def test_ropes_derivative_by_its_periods(device):
+    def sines(periods):
+        x = mx.array([[[1.0, 0, 1, 0]]])
+        turned = mx.fast.rope(x, 4, traditional=True, base=None, scale=1, offset=9, freqs=periods)
+        return turned[..., 1::2].sum()
+
+    periods = np.array([2, 7.0])
+    want = -9 / periods**2 * np.cos(9 / periods)
+    np.testing.assert_allclose(mx.grad(sines)(mx.array(periods)), want, 1e-5)

@@ -1,9 +1,12 @@
 //! Rotary position embeddings (RoPE; Su et al., "RoFormer", 2021).
 
+mod angles;
+
 use crate::composite::composite;
 use crate::primitive::bind;
 use crate::primitives::rotate::Rotate;
 use crate::{Array, DType, Device, Result, device, ops};
+use smallvec::{SmallVec, smallvec};
 use std::cell::Cell;
 use weir_ir::shape::{display, element_count};
 use weir_ir::{Shape, invalid};
@@ -64,7 +67,11 @@ impl Rope {
         };
         let tables = match LAST_TABLES.take() {
             Some((last, tables)) if last == key => tables,
-            _ => self.tables(&shape[shape.len() - 2..], &Array::scalar(offset, DType::I32))?,
+            _ => {
+                let [whole, rest] = angles::frequencies_of_base(self.dims / 2, base, self.scale)?;
+                let offset = Array::scalar(offset, DType::I32);
+                self.tables(&shape[shape.len() - 2..], DType::F32, &offset, &[&whole, &rest])?
+            }
         };
         LAST_TABLES.set(Some((key, tables.clone())));
         Ok(tables)
@@ -89,7 +96,14 @@ impl Rope {
     }
 
     /// The cosines and the signed sines, to broadcast against the pairs of an array of `shape`.
-    fn tables(&self, shape: &[usize], offset: &Array) -> Result<[Array; 2]> {
+    /// `rates` are the periods, or the two parts of frequencies in fixed point.
+    fn tables(
+        &self,
+        shape: &[usize],
+        dtype: DType,
+        offset: &Array,
+        rates: &[&Array],
+    ) -> Result<[Array; 2]> {
         let offset = match *offset.shape() {
             _ if !offset.dtype().is_integer() => {
                 return Err(invalid!("[rope] Offsets are integers, not {}.", offset.dtype()));
@@ -98,7 +112,7 @@ impl Rope {
             [count] if count == 1 || count == shape[0] => ops::insert_axes(offset, 1, shape.len())?,
             _ => return Err(invalid!("[rope] {offset:?} are no offsets for {}.", display(shape))),
         };
-        let (rows, pairs) = (&shape[..shape.len() - 1], self.dims / 2);
+        let rows = &shape[..shape.len() - 1];
         let steps = ops::iota(&[rows[rows.len() - 1], 1, 1], DType::I32)?;
         // Ops on one shape fuse. So on a GPU the tables take one kernel, or join the rotation's.
         let is_host = device::target_has(|target| target.is_host);
@@ -112,21 +126,17 @@ impl Rope {
             |a: &Array| if is_host { Ok(a.clone()) } else { ops::broadcast_to(a, &common) };
         let by_pair = |a: &Array| spread(&ops::insert_axes(a, 1, self.traditional.into())?);
 
-        let frequencies = match &self.periods {
-            Periods::Base(base) => {
-                let numbers =
-                    ops::astype(&by_pair(&ops::iota(&[pairs], DType::I32)?)?, DType::F32)?;
-                ops::exp(&(numbers * (-libm::log(*base) / pairs as f64))?)?
+        let (positions, first) = ([&spread(&steps)?, &spread(&offset)?], by_pair(rates[0])?);
+        let angles = match rates.get(1) {
+            Some(rest) => angles::in_fixed_point(positions, [&first, &by_pair(rest)?])?,
+            None if device::target_has(|target| target.float64) => {
+                angles::in_float64(positions, (&first, self.scale), dtype)?
             }
-            Periods::Given(given) if given.shape() == [pairs] => {
-                (1.0 / ops::astype(&by_pair(given)?, DType::F32)?)?
-            }
-            Periods::Given(given) => {
-                return Err(invalid!("[rope] Needs {pairs} freqs, not {given:?}."));
+            None => {
+                let frequencies = angles::frequencies_of_periods(&first, self.scale)?;
+                angles::in_fixed_point(positions, frequencies.each_ref())?
             }
         };
-        let positions = ops::astype(&(spread(&steps)? + spread(&offset)?)?, DType::F32)?;
-        let angles = ((positions * self.scale)? * frequencies)?;
         let is_second = ops::iota(if self.traditional { &[2] } else { &[2, 1] }, DType::I32)?;
         let sines = ops::sin(&angles)?;
         Ok([ops::cos(&angles)?, ops::select(&spread(&is_second)?, &sines, &(-&sines)?)?])
@@ -145,9 +155,11 @@ pub fn rope(a: &Array, options: &Rope, offset: &Offset) -> Result<Array> {
         return Err(invalid!("[rope] dims must be even, from 2 to {features}, but is {dims}."));
     }
     let base = if let Periods::Base(base) = options.periods { Some(base) } else { None };
+    let (pairs, dtype) = (dims / 2, a.dtype().accumulator());
     let settings = [dims as u64, options.traditional.into()];
     if let (Some(base), &Offset::Fixed(offset)) = (base, offset)
-        && shape[shape.len() - 2] * dims / 2 <= MAX_CACHED_ANGLES
+        && dtype == DType::F32
+        && shape[shape.len() - 2] * pairs <= MAX_CACHED_ANGLES
     {
         let [cosines, sines] = options.shared_tables(shape, base, offset)?;
         return composite("rotate", &settings, &[a, &cosines, &sines], |inputs| {
@@ -158,16 +170,21 @@ pub fn rope(a: &Array, options: &Rope, offset: &Offset) -> Result<Array> {
         Offset::Fixed(offset) => &Array::scalar(*offset, DType::I32),
         Offset::Array(offset) => offset,
     };
-    let inputs: &[&Array] = match &options.periods {
-        Periods::Base(_) => &[a, offset],
-        Periods::Given(given) => &[a, offset, given],
+    let rates: SmallVec<[Array; 2]> = match &options.periods {
+        &Periods::Base(base) if dtype == DType::F64 => {
+            let period = |pair| libm::pow(base, pair as f64 / pairs as f64);
+            smallvec![Array::from_slice(&(0..pairs).map(period).collect::<Vec<_>>(), &[pairs])?]
+        }
+        &Periods::Base(base) => angles::frequencies_of_base(pairs, base, options.scale)?.into(),
+        Periods::Given(given) if given.shape() == [pairs] => smallvec![given.clone()],
+        Periods::Given(given) => {
+            return Err(invalid!("[rope] Needs {pairs} freqs, not {given:?}."));
+        }
     };
-    let settings = [settings, [options.scale.to_bits(), base.map_or(0, f64::to_bits)]];
-    composite("rope", settings.as_flattened(), inputs, |inputs| {
-        let given = inputs.get(2).map(|&given| Periods::Given(given.clone()));
-        let options =
-            Rope { periods: given.unwrap_or_else(|| options.periods.clone()), ..*options };
-        let [cosines, sines] = options.tables(inputs[0].shape(), inputs[1])?;
+    let inputs: SmallVec<[&Array; 4]> = [a, offset].into_iter().chain(&rates).collect();
+    let settings = [settings[0], settings[1], options.scale.to_bits()];
+    composite("rope", &settings, &inputs, |inputs| {
+        let [cosines, sines] = options.tables(inputs[0].shape(), dtype, inputs[1], &inputs[2..])?;
         options.rotate(&[inputs[0], &cosines, &sines])
     })
 }
