@@ -302,3 +302,21 @@ def test_integer_derivatives_that_need_fractions(device):
 def test_a_segment_sees_nothing_outside_it(device):
     a = mx.array([[2.0, np.inf, 3.0]])
     assert mx.segmented_mm(a, a.T, mx.array([[0, 1], [2, 3]])).tolist() == [[[4]], [[9]]]
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("inclusive", [False, True])
+def test_logcumsumexp_has_its_slopes_beside_a_finite_mask(device, reverse, inclusive):
+    rows = [[-1e9, -1e9, -1e9, 0.5, -1e9, 1, -1e9], [-1e9] * 7, 1e7 + np.arange(7) % 3]
+    x = np.array(rows, "f")
+    sees = np.tri(7, k=inclusive - 1, dtype=bool)
+    scores = np.where(sees.T if reverse else sees, x[:, None].astype(float), -inf)
+    weights = np.nan_to_num(np.exp(scores - scores.max(-1, keepdims=True)))
+    slopes = ratio(weights, weights.sum(-1, keepdims=True))
+
+    def function(x):
+        return mx.logcumsumexp(x, -1, reverse=reverse, inclusive=inclusive)
+
+    at, along = [mx.array(x)], [mx.array(np.tile(WEIGHTS, (3, 1)))]
+    np.testing.assert_allclose(mx.vjp(function, at, along)[1][0], WEIGHTS @ slopes, 0, 2e-6)
+    np.testing.assert_allclose(mx.jvp(function, at, along)[1][0], slopes @ WEIGHTS, 0, 2e-6)

@@ -27,7 +27,7 @@ fn sum_of_squares(a: &Array, b: &Array) -> Result<(Array, Array)> {
 }
 
 /// The weight of `own` in the softmax of the two. Equal infinities share it evenly.
-pub(super) fn softmax_of_pair(own: &Array, other: &Array) -> Result<Array> {
+fn softmax_of_pair(own: &Array, other: &Array) -> Result<Array> {
     let (own, other) = (widen(own)?, widen(other)?);
     let has_gap = ops::logical_or(&ops::not_equal(&own, &other)?, &ops::isfinite(&own)?)?;
     ops::sigmoid(&keep(&has_gap, &(own - other)?)?)

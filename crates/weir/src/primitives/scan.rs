@@ -1,6 +1,5 @@
 //! Running reductions.
 
-use super::elementwise::softmax_of_pair;
 use super::reduce::widen_factors;
 use super::view::Region;
 use super::{Cotangents, adjoint, each_wanted, sum_over_tangents};
@@ -40,21 +39,35 @@ impl Scan {
     /// The derivatives of each step's result: by the result before it, and by its own element.
     fn slopes(self, x: &Array) -> Result<(Array, Array)> {
         let x = self.widen(x)?;
-        let before = bind(Scan { inclusive: false, ..self }, &[&x])?;
+        let before = || bind(Scan { inclusive: false, ..self }, &[&x]);
         let carried = match self.op {
-            ScanOp::Prod => return Ok((x, before)),
-            ScanOp::LogAddExp => {
-                let counts = ops::logical_not(&ops::isneginf(&x)?)?;
-                let own = ops::keep(&counts, &softmax_of_pair(&x, &before)?)?;
-                return Ok((softmax_of_pair(&before, &x)?, own));
-            }
-            ScanOp::Max => ops::less(&x, &before)?,
-            ScanOp::Min | ScanOp::Sum => ops::less(&before, &x)?,
+            ScanOp::Prod => return Ok((x.clone(), before()?)),
+            ScanOp::LogAddExp => return self.softmax_slopes(&x),
+            ScanOp::Max => ops::less(&x, &before()?)?,
+            ScanOp::Min | ScanOp::Sum => ops::less(&before()?, &x)?,
         };
         Ok((
             ops::astype(&carried, x.dtype())?,
             ops::astype(&ops::logical_not(&carried)?, x.dtype())?,
         ))
+    }
+
+    /// Those of `logcumsumexp`, from sums that are scaled by the running maximum, as in the online
+    /// softmax. Its own results would not do: beside a mask of -1e9 they have lost those sums.
+    fn softmax_slopes(self, x: &Array) -> Result<(Array, Array)> {
+        let fixed = ops::stop_gradient(x)?;
+        let before = bind(Scan { op: ScanOp::Max, inclusive: false, ..self }, &[&fixed])?;
+        let largest = ops::maximum(&before, &fixed)?;
+        let scaled = |a: &Array| {
+            // Equal infinities share the weight.
+            let has_gap = ops::logical_or(&ops::not_equal(a, &largest)?, &ops::isfinite(a)?)?;
+            let weight = ops::exp(&ops::keep(&has_gap, &(a - &largest)?)?)?;
+            ops::keep(&ops::logical_not(&ops::isneginf(a)?)?, &weight)
+        };
+        let (decay, own) = (scaled(&before)?, scaled(x)?);
+        let sums = self.recurrence(decay.clone(), own.clone())?;
+        let divisor = ops::select(&sums, &sums, &Array::scalar(1, x.dtype()))?;
+        Ok((((decay * self.shift(&sums, 1)?)? / &divisor)?, (own / divisor)?))
     }
 
     /// Solves `y[i] = carry[i] * y[i - 1] + term[i]` by doubling, which needs no division.
