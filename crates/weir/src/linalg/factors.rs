@@ -1,7 +1,7 @@
 //! Factorizations.
 
 use super::solve::solve_with;
-use super::spectral::{Svd, eigh_jvp, eigh_vjp};
+use super::spectral::{Complement, Svd, eigh_jvp, eigh_vjp};
 use super::triangular::{lu_factors, lu_jvp, lu_vjp, qr_jvp, qr_vjp};
 use super::{
     REAL, REAL_OR_COMPLEX, adjoint, check_dtype, lower_half, record, results_of, side, widen,
@@ -230,10 +230,32 @@ pub fn qr(a: &Array) -> Result<[Array; 2]> {
     factorize("qr", Factorization::Qr, a)
 }
 
+/// Like [`qr`], with a square `q`, and an `r` of the shape of `a`.
+pub fn qr_complete(a: &Array) -> Result<[Array; 2]> {
+    let ([q, r], [rows, columns]) = (qr(a)?, ops::matrix_shape("qr", a)?);
+    if rows <= columns {
+        return Ok([q, r]);
+    }
+    let zeros =
+        |matrix: [usize; 2]| ops::zeros(&[&a.shape()[..a.ndim() - 2], &matrix].concat(), a.dtype());
+    let padded = [ops::stop_gradient(&q)?, zeros([rows, rows - columns])?];
+    let [square, _] = qr(&ops::concatenate(&padded, Some(-1))?)?;
+    let extra = bind(Complement, &[&q, &ops::narrow(&square, a.ndim() - 1, columns..rows)?])?;
+    let r = ops::concatenate(&[r, zeros([rows - columns, columns])?], Some(-2))?;
+    Ok([ops::concatenate(&[q, extra], Some(-1))?, r])
+}
+
 /// `[u, s, vt]`: square unitary matrices, and between them the singular values, largest first.
 pub fn svd(a: &Array) -> Result<[Array; 3]> {
     check_dtype("svd", a.dtype(), REAL_OR_COMPLEX)?;
     let [s, u, vt] = factorize("svd", Factorization::Svd(Vectors::Full), a)?;
+    Ok([u, s, vt])
+}
+
+/// Like [`svd`], with only the vectors that have a singular value.
+pub fn svd_reduced(a: &Array) -> Result<[Array; 3]> {
+    check_dtype("svd", a.dtype(), REAL_OR_COMPLEX)?;
+    let [s, u, vt] = factorize("svd", Factorization::Svd(Vectors::Reduced), a)?;
     Ok([u, s, vt])
 }
 

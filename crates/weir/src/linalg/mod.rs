@@ -16,9 +16,10 @@ mod triangular;
 pub use determinant::{det, slogdet};
 pub use exponential::expm;
 pub use factors::{
-    Triangle, cholesky, eig, eigh, eigvals, eigvalsh, lu, lu_factor, qr, svd, svdvals,
+    Triangle, cholesky, eig, eigh, eigvals, eigvalsh, lu, lu_factor, qr, qr_complete, svd,
+    svd_reduced, svdvals,
 };
-pub use least_squares::{lstsq, pinv};
+pub use least_squares::{lstsq, pinv, pinv_with_cutoff};
 pub use norm::{Order, cross, norm};
 pub use solve::{cholesky_inv, inv, solve, solve_triangular, tri_inv};
 

@@ -22,6 +22,7 @@ const SVD_REPEATS: &str =
     "[svd] There is no derivative of vectors whose singular values repeat or are 0.";
 const SVD_CHOICE: &str =
     "[svd] There is no derivative of a function of the extra vectors' basis, or of phases.";
+const QR_CHOICE: &str = "[qr] There is no derivative of a function of the extra columns' basis.";
 
 /// The share of a cotangent that may be the rounding errors of float32.
 const NOISE: f64 = 1e-3;
@@ -300,6 +301,37 @@ impl Svd {
         left = unless(SVD_REPEATS, &splits, &left)?;
         left = choices.iter().try_fold(left, |left, flags| unless(SVD_CHOICE, flags, &left))?;
         self.oriented(&matmul(&left, &adjoint(v)?)?)
+    }
+}
+
+/// Its second input, which is a basis of the orthogonal complement of the orthonormal columns of its
+/// first. Its derivatives are those of a full SVD's extra vectors.
+#[derive(Clone, Copy)]
+pub(super) struct Complement;
+
+impl Primitive for Complement {
+    fn lower(&self, inputs: &[&Array]) -> Result<Array> {
+        Ok(inputs[1].clone())
+    }
+
+    fn vjp(&self, saved: &Saved, cotangent: &Array, _wanted: &[bool]) -> Cotangents {
+        let (columns, extra) = (&saved.inputs[0], saved.output);
+        let of_columns = (-matmul(extra, &matmul(&adjoint(cotangent)?, columns)?)?)?;
+        Ok(vec![Some(unless(QR_CHOICE, &turns_basis(extra, cotangent)?, &of_columns)?), None])
+    }
+
+    fn jvp(&self, saved: &Saved, tangents: &[Option<Array>]) -> Result<Option<Array>> {
+        sum_over_tangents(tangents, |_, tangent| {
+            ops::negative(&matmul(&saved.inputs[0], &matmul(&adjoint(tangent)?, saved.output)?)?)
+        })
+    }
+
+    fn batch(&self, inputs: &[Array], batched: &[bool]) -> Result<Array> {
+        bind_all(*self, &spread_batches(inputs, batched)?)
+    }
+
+    fn saves_output(&self) -> bool {
+        true
     }
 }
 
