@@ -266,3 +266,46 @@ def test_a_trace_lets_its_owner_go(inner):
     del owner
     gc.collect()
     assert reference() is None
+
+
+@pytest.mark.parametrize("what", ["weight", "result", "compiled result", "number", "draw"])
+def test_what_another_thread_hands_to_a_trace_is_fresh(device, what):
+    model, x = nn.Linear(1, 1, bias=False), mx.ones(1)
+    forward = mx.compile(model)
+    forward(x)
+    work = {
+        "weight": lambda: model.weight,
+        "result": lambda: model(x),
+        "compiled result": lambda: forward(x),
+        "number": lambda: model.weight * 1,
+        "draw": lambda: mx.random.uniform(),
+    }[what]
+
+    with ThreadPoolExecutor(1) as pool:
+
+        @mx.compile
+        def function(y):
+            found = pool.submit(work).result()
+            return y * (found.item() if what == "number" else found + 0)
+
+        got = []
+        for value in 2.0, 3.0, 4.0:
+            model.weight = mx.array([[value]])
+            got.append(function(x).item())
+    assert len(set(got)) == 3 if what == "draw" else got == [2, 3, 4]
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_an_unrelated_thread_costs_no_further_trace(shared):
+    model, x, runs = nn.Linear(2, 2), mx.ones(2), []
+    other = model if shared else nn.Linear(2, 2)
+
+    @mx.compile
+    def function(y):
+        runs.append(threading.Thread(target=lambda: mx.eval(other(x))))
+        runs[-1].start()
+        runs[-1].join()
+        return model(y) + x
+
+    assert function(x).tolist() == function(x).tolist() == (model(x) + x).tolist()
+    assert len(runs) == 1

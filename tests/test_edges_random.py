@@ -207,3 +207,43 @@ def test_draws_that_mlx_has_right_are_the_same(code):
 def test_uniform_refuses_bounds_that_its_dtype_cannot_hold(high, dtype):
     with pytest.raises(ValueError, match="must be finite"):
         mx.random.uniform(0, high, (2,), dtype)
+
+
+DRAWS = {
+    "plain": mx.random.categorical,
+    "many": lambda logits: mx.random.categorical(logits, num_samples=3),
+    "first axis": lambda logits: mx.random.categorical(logits.T, 0),
+    "compiled": mx.compile(lambda logits: mx.random.categorical(logits * 2)),
+    "mapped": mx.vmap(mx.random.categorical),
+    "mapped and compiled": mx.compile(mx.vmap(mx.random.categorical)),
+}
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("how", DRAWS)
+def test_logits_that_are_no_distribution_fail_when_the_draws_are_read(device, how, rows):
+    good = [-inf, -inf, -1e30]
+    for bad in [-inf] * 3, [0, math.nan, 1], [inf, 0, math.nan]:
+        draws = DRAWS[how](mx.array([good] * (rows - 1) + [bad], mx.bfloat16)) + 1
+        with pytest.raises(ValueError, match=r"\[categorical\] .* NaN, or only -inf"):
+            draws.tolist()
+    assert (np.array(DRAWS[how](mx.array([good] * rows, mx.bfloat16))) == 2).all()
+
+
+def test_a_probability_of_nan_fails(device):
+    with pytest.raises(ValueError, match="NaN"):
+        mx.random.bernoulli(math.nan)
+    draws = mx.random.bernoulli(mx.array([1, math.nan]), (3, 2))
+    with pytest.raises(ValueError, match=r"\[bernoulli\] .* NaN"):
+        draws.tolist()
+
+
+@pytest.mark.parametrize("how", ["plain", "compiled"])
+def test_draws_that_are_masked_afterwards_pass_without_index_errors(device, how):
+    before = mx.set_index_errors(False)
+    try:
+        padded, real = DRAWS[how](mx.array([[-inf, -inf], [-inf, 0]])).tolist()
+        assert (padded in (0, 1), real) == (True, 1)
+        assert mx.random.bernoulli(mx.array([math.nan, 1]))[1].item()
+    finally:
+        mx.set_index_errors(before)

@@ -1,8 +1,11 @@
 """Derivatives of factorizations against finite differences in float64, and where none exists."""
 
+from fractions import Fraction
+
 import numpy as np
 import pytest
 
+import weir.array_api as xp
 import weir.core as mx
 from weir.core import linalg
 
@@ -39,7 +42,21 @@ def svd_parts(a):
     return joined([s, unsigned(u), unsigned(flipped(vt)), u @ vt, *(e @ flipped(e) for e in extra)])
 
 
+def reduced_svd_parts(a):
+    u, s, vt = xp.linalg.svd(a, full_matrices=False)
+    return joined([s, unsigned(u), unsigned(flipped(vt)), u @ vt])
+
+
+def complete_qr_parts(a):
+    (q, r), k = xp.linalg.qr(a, mode="complete"), min(a.shape[-2:])
+    return joined([q[..., :k], r, q[..., k:] @ flipped(q[..., k:])])
+
+
 ANY_SHAPE = {
+    "reduced svd": reduced_svd_parts,
+    "complete qr": complete_qr_parts,
+    "pinv with a cutoff": lambda a: xp.linalg.pinv(a, rtol=0.6),
+    "lstsq with a cutoff": lambda a: linalg.lstsq(a, mx.sin(a[..., :2]), 0.6)[0],
     "svd": svd_parts,
     "singular values": lambda a: linalg.svd(a, compute_uv=False),
     "qr": lambda a: joined(linalg.qr(a)),
@@ -227,3 +244,76 @@ def test_repeated_values_raise_where_the_vectors_cotangent_happens_to_be_zero(de
     for function, a in [(logarithm, mx.eye(2)), (rebuilt, mx.zeros((2, 2)))]:
         with pytest.raises(ValueError, match="repeat"):
             mx.eval(mx.grad(lambda a, function=function: function(a)[1, 0])(a))
+
+
+def exact_solution(a, b):
+    """That of least squares, for fractions, and two rows or two columns."""
+    (p, q), (_, r) = a.T @ a if len(a) > 2 else a @ a.T
+    inverse = np.array([[r, -q], [-q, p]]) / (p * r - q * q)
+    return inverse @ a.T @ b if len(a) > 2 else a.T @ inverse @ b
+
+
+@pytest.mark.parametrize("shape", [(5, 2), (2, 2), (2, 5)], ids=str)
+def test_lstsq_loses_one_factor_of_the_condition_number(device, rng, shape):
+    u, _, vt = np.linalg.svd(rng.standard_normal(shape), full_matrices=False)
+    a = u * [1, 1e-10] @ vt
+    b, weights = a @ rng.standard_normal(shape[1]), rng.standard_normal(shape[1])
+    exact, step = np.vectorize(Fraction), Fraction(1, 10**60)
+    solution = exact_solution(exact(a), exact(b))
+    units = np.eye(a.size, dtype=int).astype(object).reshape(-1, *shape)
+    moved = [exact_solution(exact(a) + step * unit, exact(b)) for unit in units]
+    slopes = ((np.array(moved) - solution) / step).astype(float)
+
+    def function(a):
+        return linalg.lstsq(a, double(b))[0]
+
+    assert_near(reverse(function, double(weights))(double(a)).flatten(), slopes @ weights, 1e-4)
+    assert_near(forward(function, double(np.ones(shape)))(double(a)), slopes.sum(0), 1e-4)
+
+
+@pytest.mark.parametrize("shape", [(3, 3), (5, 3), (3, 5)], ids=str)
+@pytest.mark.parametrize("rtol", [None, 0.1])
+def test_the_standards_pinv_where_singular_values_repeat(device, draw, shape, rtol):
+    def function(a):
+        return xp.linalg.pinv(a, rtol=rtol)
+
+    a = double(np.eye(*shape))
+    for derivative in check_both_modes(function, a, draw):
+        check_both_modes(derivative, a, draw)
+    if rtol:
+        check_both_modes(function, double(np.eye(*shape) * [[1, 1, 0.05, 0, 0][: shape[1]]]), draw)
+
+
+def test_the_standards_pinv_with_a_cutoff_for_each_matrix(device, draw):
+    a, cutoffs = draw((4, 3)), double([0, 0.5, 0.9])
+    slope = mx.grad(lambda a, cutoff: mx.sin(xp.linalg.pinv(a, rtol=cutoff)).sum())
+    each = mx.stack([slope(a, cutoff) for cutoff in cutoffs])
+    assert_near(slope(a, cutoffs), each.sum(0), 1e-12)
+    assert_near(mx.vmap(slope, (None, 0))(a, cutoffs), each, 1e-12)
+
+
+@pytest.mark.parametrize("wide", [False, True])
+def test_the_standards_reduced_svd_of_a_matrix_of_low_rank(device, draw, wide):
+    def leading(a):
+        u, s, vt = xp.linalg.svd(a.T if wide else a, full_matrices=False)
+        return u[:, :1] * s[0] @ vt[:1]
+
+    a = draw((5, 1)) @ draw((1, 3))
+    weights, direction = draw(leading(a).shape), draw(a.shape)
+    want = (weights * (leading(a + STEP * direction) - leading(a - STEP * direction))).sum()
+    assert_near((reverse(leading, weights)(a) * direction).sum(), want / (2 * STEP), 1e-6)
+
+
+def test_a_function_of_the_basis_that_completes_qr_has_no_gradient(device, draw):
+    gradient = mx.grad(lambda a: xp.linalg.qr(a, mode="complete").Q[0, -1])(draw((5, 2)))
+    with pytest.raises(ValueError, match="extra columns"):
+        mx.eval(gradient)
+
+
+@pytest.mark.parametrize("shape", [(3, 3), (4, 2), (2, 4)], ids=str)
+@pytest.mark.parametrize("function", [xp.linalg.pinv, complete_qr_parts, reduced_svd_parts])
+def test_the_standards_complex_factorizations(device, rng, function, shape):
+    def draw(shape):
+        return mx.array(rng.standard_normal((*shape, 2)).view(complex)[..., 0])
+
+    check_both_modes(function, draw(shape), draw, 2e-3, 2e-2)

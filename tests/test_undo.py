@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import weakref
 from functools import partial
 
 import numpy as np
@@ -420,3 +421,122 @@ def test_a_compiled_step_that_samples_what_it_assigns_takes_no_copy(device):
     mx.eval(mean, state)
     assert mean.item() == 3
     assert mx.get_peak_memory() - before < state["buffer"].nbytes // 4
+
+
+def twice(a, at, value):
+    a[1:3] = value
+    a[at] += 1
+    a[3::-2] = a[:4:2] * 2
+
+
+WRITES = {
+    "slice": lambda a, at, value: a.__setitem__((slice(1, 3), slice(None, None, -2)), value),
+    "repeated rows": lambda a, at, value: a.__setitem__(at, value),
+    "columns": lambda a, at, value: a.__setitem__((slice(None), at), value),
+    "two indices": lambda a, at, value: a.__setitem__((at, at), value),
+    "overlapping": twice,
+    "columns twice": lambda a, at, value: [a.__setitem__((..., at // n), value) for n in (1, 2)],
+}
+
+
+@pytest.mark.parametrize("waits", [False, True])
+@pytest.mark.parametrize("name", WRITES)
+def test_a_compiled_step_that_assigns_is_undone_if_only_a_result_fails(device, name, waits):
+    expected = np.arange(24, dtype="f").reshape(4, 6)
+    state = {"a": mx.array(expected), "calls": mx.array(0)}
+
+    @partial(mx.compile, inputs=state, outputs=state)
+    def step(at, value, row):
+        WRITES[name](state["a"], at, value)
+        state["calls"] += 1
+        return state["a"][row].sum(), state["a"].sum()
+
+    at, sums = np.array([3, -4, 3]), []
+    for value, row in (1.5, 0), (2.5, 9), (4.5, 1):
+        results = step(mx.array(at), mx.array(value), mx.array(row))
+        WRITES[name](written := expected.copy(), at, value)
+        sums.append((results[1], written.sum()))
+        expected = expected if row == 9 else written
+        if waits:
+            mx.async_eval(state, results)
+    with pytest.raises(IndexError, match="Index 9 .* undone"):
+        mx.eval(state)
+    assert (state["a"].tolist(), state["calls"].item()) == (expected.tolist(), 2)
+    # A result that did not fail has read what its step assigned.
+    assert [got.item() for got, _ in sums] == [want for _, want in sums]
+
+
+@pytest.mark.parametrize("name", ["slice", "repeated rows", "two indices", "overlapping"])
+@pytest.mark.parametrize("row", [0, 4096])
+def test_an_undo_log_is_no_copy(device, name, row):
+    expected = np.ones((4096, 256), np.float32)
+    state = {"a": mx.array(expected)}
+
+    @partial(mx.compile, inputs=state, outputs=state)
+    def step(at, value, row):
+        WRITES[name](state["a"], at, value)
+        return state["a"][row].sum()
+
+    at = mx.array([1, 1])
+    mx.eval(step(at, mx.array(2.0), mx.array(0)), state)
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    with pytest.raises(IndexError) if row else contextlib.nullcontext():
+        step(at, mx.array(3.0), mx.array(row)).item()
+    mx.eval(state)
+    assert mx.get_peak_memory() - before < state["a"].nbytes // 4
+    for value in [2] if row else [2, 3]:
+        WRITES[name](expected, np.array(at), value)
+    np.testing.assert_array_equal(state["a"], expected)
+
+
+IMAGE = mx.ones((1, 4, 1))
+READERS = {
+    "arange": mx.arange,
+    "seed": mx.random.key,
+    "axis of a join": lambda n: mx.stack([IMAGE, IMAGE], n),
+    "tensordot": lambda n: mx.tensordot(IMAGE, IMAGE, n),
+    "padding": lambda n: mx.conv_general(IMAGE, IMAGE, padding=n),
+    "array_equal": lambda n: np.array_equal(n, 1),
+    "array_equiv": lambda n: np.array_equiv(a1=1, a2=n),
+    "NumPy's index": lambda n: np.ones(3)[n],
+    "NumPy's shape": np.zeros,
+    "NumPy's arange": np.arange,
+    "NumPy's scalar": np.float32,
+    "bytearray": bytearray,
+}
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_no_second_try_hides_the_error(device, name):
+    n = mx.array(1)
+    n += mx.arange(3)[mx.array(7)]
+    with pytest.raises(IndexError, match="Index 7 .* undone"):
+        READERS[name](n)
+    assert n.item() == 1
+    READERS[name](n)
+
+
+@pytest.mark.parametrize("read", [mx.eval, mx.array.tolist])
+def test_an_error_that_gave_way_to_another_comes_with_the_next_read(device, read):
+    n = mx.array(1)
+    n += mx.arange(3)[mx.array(7)]
+    with pytest.raises(TypeError, match="dtype"):
+        mx.zeros(2, n)
+    with pytest.raises(IndexError, match="Index 7 .* undone"):
+        read(n)
+    read(n)
+
+
+def test_an_error_that_was_caught_holds_no_frame():
+    def read():
+        held = mx.zeros(3)
+        references.append(weakref.ref(held))
+        held[mx.array([7])] = 1
+        np.array(held)
+
+    references = []
+    with contextlib.suppress(IndexError):
+        read()
+    gc.collect()
+    assert references[0]() is None

@@ -60,7 +60,8 @@ pub enum Lookup {
     /// One that the program wrote, on an array of this shape.
     Indexing { op: &'static str, shape: Shape },
     /// A condition on an op's values. The index is out of range if that does not hold.
-    Condition { message: &'static str },
+    /// `is_optional` if the switch for index errors turns it off too.
+    Condition { message: &'static str, is_optional: bool },
 }
 
 /// What a kernel means by a number other than 0 in one of its fault slots.
@@ -104,7 +105,7 @@ impl Fault {
                      array of shape {}.",
                     display(shape),
                 )),
-                Lookup::Condition { message } => Error::Numerical((*message).into()),
+                Lookup::Condition { message, .. } => Error::Numerical((*message).into()),
             },
             Fault::Indefinite => Error::Numerical(format!(
                 "[cholesky] The matrix is not positive definite: row {row} has no positive pivot."

@@ -151,6 +151,11 @@ pub enum Guard {
     Check { batch: u8, lookup: Arc<Lookup> },
     /// Inputs: indices and a flag. If that is set, all are out of range.
     Spoil,
+    /// The entry of an undo log: a copy of the part of its input that the next node, a
+    /// [`Prim::SliceUpdate`] with these steps, overwrites. It shares that node's scalars.
+    Log { steps: Strides },
+    /// Inputs: a target, a log, and a flag. Unless that is set, the log goes back to its place.
+    Restore { steps: Strides },
 }
 
 impl Prim {

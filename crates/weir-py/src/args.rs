@@ -1,103 +1,16 @@
-//! The types of the bindings' arguments and results.
+//! The types of the bindings' arguments, other than arrays.
 
-use crate::array::construct;
 use crate::devices::device_of;
+use pyo3::exceptions::{PyOverflowError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyComplex, PyFloat, PyInt, PyList, PyString, PyTuple};
 use smallvec::SmallVec;
 use std::ops::Deref;
 use weir::internal::shape::MAX_DIMS;
-use weir::{Array, DType, Device, Kind, Scalar, device, ops};
+use weir::{Array, DType, Device, Scalar, device};
 
-pub use crate::array::PyArray;
 pub use crate::dtype::DTypeArg;
 pub use crate::error::{Error, Result};
-
-/// An op's result, as Python gets it.
-#[inline]
-pub fn wrap(result: weir::Result<Array>) -> Result<PyArray> {
-    Ok(result?.into())
-}
-
-/// An op's results, which Python gets as a list.
-pub fn wrap_all(arrays: Vec<Array>) -> Vec<PyArray> {
-    arrays.into_iter().map(PyArray::from).collect()
-}
-
-/// An array, or what may stand for one.
-#[derive(Clone)]
-pub enum ArrayLike {
-    Array(Array),
-    /// A Python number. It is weak: beside an array of its kind or higher, it takes that dtype.
-    Scalar(Scalar),
-    /// Another library's array, in its own dtype. It is weak too.
-    Foreign(Array),
-}
-
-impl ArrayLike {
-    /// `None` if the object is of no type that can become an array.
-    #[inline]
-    pub fn try_new(object: &Bound<'_, PyAny>) -> Result<Option<ArrayLike>> {
-        if let Ok(array) = object.cast_exact::<PyArray>() {
-            return Ok(Some(ArrayLike::Array(array.get().get())));
-        }
-        match python_scalar(object)? {
-            Some(scalar) => Ok(Some(ArrayLike::Scalar(scalar))),
-            None => construct::uncommon_operand(object),
-        }
-    }
-
-    /// The array that it is on its own.
-    #[inline]
-    pub fn array(self) -> Result<Array> {
-        match self {
-            ArrayLike::Array(array) => Ok(array),
-            ArrayLike::Scalar(value) => checked_scalar(value, default_dtype(value)),
-            ArrayLike::Foreign(array) => Ok(ops::astype(&array, narrowed(array.dtype()))?),
-        }
-    }
-
-    /// The array that it is beside one of `dtype`. An array stays as it is: ops promote arrays.
-    #[inline]
-    pub fn beside(self, dtype: DType) -> Result<Array> {
-        let weak = |own: DType| if rank(own) <= rank(dtype) { dtype } else { own };
-        match self {
-            ArrayLike::Array(array) => Ok(array),
-            ArrayLike::Scalar(value) => checked_scalar(value, weak(default_dtype(value))),
-            ArrayLike::Foreign(array) => Ok(ops::astype(&array, weak(narrowed(array.dtype())))?),
-        }
-    }
-
-    /// Both operands of a binary op.
-    #[inline]
-    pub fn pair(a: ArrayLike, b: ArrayLike) -> Result<(Array, Array)> {
-        match (a, b) {
-            (ArrayLike::Array(a), b) => b.beside(a.dtype()).map(|b| (a, b)),
-            (a, ArrayLike::Array(b)) => Ok((a.beside(b.dtype())?, b)),
-            (a @ ArrayLike::Foreign(_), b @ ArrayLike::Scalar(_)) => {
-                ArrayLike::pair(ArrayLike::Array(a.array()?), b)
-            }
-            (a @ ArrayLike::Scalar(_), b @ ArrayLike::Foreign(_)) => {
-                ArrayLike::pair(a, ArrayLike::Array(b.array()?))
-            }
-            (a, b) => Ok((a.array()?, b.array()?)),
-        }
-    }
-}
-
-impl FromPyObject<'_, '_> for ArrayLike {
-    type Error = Error;
-
-    #[inline]
-    fn extract(object: Borrowed<'_, '_, PyAny>) -> Result<ArrayLike> {
-        ArrayLike::try_new(&object)?.ok_or_else(|| Error::expected("an array or a number", &object))
-    }
-}
-
-/// Signed and unsigned integers are one kind to a weak operand.
-fn rank(dtype: DType) -> Kind {
-    if dtype.is_integer() { Kind::Signed } else { dtype.kind() }
-}
 
 /// float64 comes only to those who ask for it.
 pub fn narrowed(dtype: DType) -> DType {
@@ -151,25 +64,20 @@ pub fn python_scalar(object: &Bound<'_, PyAny>) -> Result<Option<Scalar>> {
     }))
 }
 
-/// An [`ArrayLike`] on its own.
-#[derive(Clone)]
-pub struct ArrayArg(pub Array);
-
-impl FromPyObject<'_, '_> for ArrayArg {
-    type Error = Error;
-
-    #[inline]
-    fn extract(object: Borrowed<'_, '_, PyAny>) -> Result<ArrayArg> {
-        ArrayLike::extract(object)?.array().map(ArrayArg)
+/// The object as a `T`, or `None` if it is of another type or out of range.
+pub fn try_extract<'py, T: FromPyObjectOwned<'py>>(
+    object: &Bound<'py, PyAny>,
+) -> Result<Option<T>> {
+    match object.extract::<T>().map_err(Into::<PyErr>::into) {
+        Ok(value) => Ok(Some(value)),
+        Err(error) if is_mismatch(&error, object.py()) => Ok(None),
+        Err(error) => Err(error.into()),
     }
 }
 
-impl Deref for ArrayArg {
-    type Target = Array;
-
-    fn deref(&self) -> &Array {
-        &self.0
-    }
+/// Any other error comes from reading an array or from the program's own code, and must not be hidden.
+fn is_mismatch(error: &PyErr, py: Python<'_>) -> bool {
+    error.is_instance_of::<PyTypeError>(py) || error.is_instance_of::<PyOverflowError>(py)
 }
 
 /// An integer or a sequence of them: axes, or a shape that may hold -1.

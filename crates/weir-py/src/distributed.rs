@@ -1,6 +1,7 @@
 //! What `weir.core.distributed` is made of.
 
-use crate::args::{ArrayArg, DTypeArg, Error, PyArray, Result, ShapeArg, StreamArg, on, wrap};
+use crate::args::{DTypeArg, Error, Result, ShapeArg, StreamArg, on};
+use crate::array::{ArrayArg, PyArray, wrap};
 use pyo3::prelude::*;
 use weir::distributed::{self, Backend};
 

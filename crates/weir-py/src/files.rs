@@ -1,7 +1,8 @@
 //! Saving and loading, by path or through a Python file object.
 
 use crate::add_functions;
-use crate::args::{Error, PyArray, Result, StreamArg, on};
+use crate::args::{Error, Result, StreamArg, on};
+use crate::array::PyArray;
 use crate::array::construct::Items;
 use crate::tree::Limits;
 use pyo3::IntoPyObjectExt;

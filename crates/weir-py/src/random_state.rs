@@ -1,6 +1,7 @@
 //! `random.state`.
 
-use crate::args::{PyArray, Result, wrap};
+use crate::array::{PyArray, wrap};
+use crate::error::Result;
 use pyo3::exceptions::PyIndexError;
 use pyo3::prelude::*;
 use weir::random;

@@ -3,8 +3,9 @@
 from typing import Literal, NamedTuple
 
 import weir.core as mx
+from weir._native.linalg import _pinv, _qr_complete, _svd_reduced
 from weir.array_api import _statistics
-from weir.array_api._complex_linalg import adjoint, as_complex, as_real, householder_qr
+from weir.array_api._complex_linalg import as_complex, as_real, householder_qr
 from weir.array_api._products import matmul, matrix_transpose, tensordot, vecdot
 from weir.array_api._shared import Axes, axes_of, is_complex, names_of_core, promoted, standard
 
@@ -197,25 +198,25 @@ def matrix_power(x: mx.array, n: int, /) -> mx.array:
     return power
 
 
-def _significant(x: mx.array, values: mx.array, rtol: float | mx.array | None) -> mx.array:
-    """Which of the falling singular `values` of `x` exceed `rtol` times the largest."""
-    if rtol is None:
-        rtol = max(x.shape[-2:]) * mx.finfo(values.dtype).eps
-    return values > mx.asarray(rtol, values.dtype)[..., None] * values[..., :1]
+def _tolerance(x: mx.array, rtol: float | mx.array | None) -> mx.array:
+    """The share of the largest singular value up to which others count as 0."""
+    info = mx.finfo(x.dtype)
+    return mx.asarray(max(x.shape[-2:]) * info.eps if rtol is None else rtol, info.dtype)
 
 
 def matrix_rank(x: mx.array, /, *, rtol: float | mx.array | None = None) -> mx.array:
     """How many singular values exceed `rtol` times the largest."""
-    return mx.count_nonzero(_significant(x, svdvals(x), rtol), -1)
+    values = svdvals(x)
+    return mx.count_nonzero(values > _tolerance(x, rtol)[..., None] * values[..., :1], -1)
 
 
 @standard
 def pinv(x: mx.array, /, *, rtol: float | mx.array | None = None) -> mx.array:
     """The pseudo-inverse, with singular values up to `rtol` times the largest taken as 0."""
-    u, s, vh = svd(x, full_matrices=False)
-    kept = _significant(x, s, rtol)
-    inverted = mx.where(kept, 1 / mx.where(kept, s, 1), 0)
-    return adjoint(vh) @ (inverted[..., None] * adjoint(u))
+    _matrix_shape("pinv", x)
+    if not is_complex(x):
+        return _pinv(x, _tolerance(x, rtol))
+    return as_complex(_pinv(as_real(x), _tolerance(x, rtol)))
 
 
 def outer(x1: mx.array, x2: mx.array, /) -> mx.array:
@@ -233,25 +234,14 @@ def qr(x: mx.array, /, *, mode: Literal["reduced", "complete"] = "reduced") -> Q
     m, n = _matrix_shape("qr", x)
     if is_complex(x):
         return QR(*householder_qr(x, m if mode == "complete" else min(m, n)))
-    if mode == "reduced" or m <= n:
-        return QR(*mx.linalg.qr(x))
-    q, r = mx.linalg.qr(mx.concat([x, mx.zeros((*x.shape[:-1], m - n), x.dtype)], -1))
-    return QR(q, r[..., :n])
+    return QR(*(mx.linalg.qr(x) if mode == "reduced" else _qr_complete(x)))
 
 
 @standard
 def svd(x: mx.array, /, *, full_matrices: bool = True) -> SVD:
     """U, the falling singular values, and Vh. With `full_matrices`, U and Vh are square."""
-    m, n = _matrix_shape("svd", x)
-    if full_matrices or m == n:
-        return SVD(*mx.linalg.svd(x))
-    if m < n:
-        u, s, vh = svd(x.mT, full_matrices=False)
-        return SVD(vh.mT, s, u.mT)
-    # Through QR, so that a tall matrix never needs its m x m factor.
-    q, r = qr(x)
-    u, s, vh = mx.linalg.svd(r)
-    return SVD(q @ u, s, vh)
+    _matrix_shape("svd", x)
+    return SVD(*(mx.linalg.svd(x) if full_matrices else _svd_reduced(x)))
 
 
 def svdvals(x: mx.array, /) -> mx.array:

@@ -31,6 +31,8 @@ _NAMES = {
 _REDUCTIONS = {"add": "sum", "maximum": "max", "minimum": "min", "multiply": "prod"}
 # Besides the ufuncs, these compute with no Python code of NumPy's on the stack.
 _C_FUNCTIONS = {"concatenate", "inner", "vdot", "where"}
+# These answer False if a conversion raises.
+_CATCH_ALL = {np.array_equal, np.array_equiv}
 _NAMESPACES = {"numpy": _native, "numpy.linalg": linalg, "numpy.fft": fft}
 
 
@@ -141,6 +143,8 @@ def _array_function(
     # This is what NumPy calls when no operand overrides the function.
     in_numpy = getattr(function, "_implementation", function)
     if not _is_tracked((args, options)):
+        if function in _CATCH_ALL:
+            args, options = _as_numpy(args), {key: _as_numpy(it) for key, it in options.items()}
         return in_numpy(*args, **options)
     if op := _counterpart(function):
         return op(*args, **options)

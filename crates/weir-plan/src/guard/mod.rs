@@ -5,17 +5,19 @@
 //! and the kernel that writes the new value writes the old one if that is set. It costs no copy, and
 //! the host never waits. An update that no fault can reach is just its new value.
 //!
+//! An assignment into a part is masked instead, or taken back from a log: see [`assignments`].
+//!
 //! After this pass a node's inputs are those whose elements it uses.
+
+mod assignments;
 
 use crate::faults::{self, FaultFlow, FaultSet};
 use crate::graph::{Graph, LiveOut, Node, NodeId, NodeSource};
 use crate::plan::Plan;
-use foldhash::HashMap;
+use assignments::Chain;
+use foldhash::{HashMap, HashSet};
 use smallvec::{SmallVec, smallvec};
 use weir_ir::{DType, Guard, Prim, Shape};
-
-/// How many assignments and views between an update's two values are looked through.
-const MAX_CHAIN: usize = 64;
 
 /// The graph that the later passes work on. Its ids are its own.
 pub(crate) struct Guarded {
@@ -34,26 +36,35 @@ struct Guarding<'a> {
     checks: HashMap<NodeId, NodeId>,
     flags: HashMap<FaultSet, NodeId>,
     last_flag: Option<FaultSet>,
+    /// For each recorded assignment that may be taken back, the elements that it overwrites.
+    logs: HashMap<NodeId, NodeId>,
 }
 
 pub(crate) fn run(recorded: &Graph) -> Guarded {
     let flow = FaultFlow::of(recorded);
-    let (graph, origins, imports, checks, flags) = Default::default();
+    let (graph, origins, imports, checks, flags, logs) = Default::default();
     let (out, ids) = (Guarded { graph, origins, flow, imports }, vec![0; recorded.nodes.len()]);
-    let mut pass = Guarding { recorded, out, ids, checks, flags, last_flag: None };
+    let mut pass = Guarding { recorded, out, ids, checks, flags, last_flag: None, logs };
 
     // An update goes right behind its new value, so that the two fuse and only one is stored.
     let (mut followers, mut masked) = (HashMap::<_, Vec<_>>::default(), HashMap::default());
     // A flag goes right behind its last source, where a GPU can run it beside the kernels that follow.
     let mut flags = HashMap::<_, Vec<_>>::default();
+    let (mut logged, mut rollbacks) = (HashSet::<NodeId>::default(), HashMap::default());
     for (id, node) in (0..).zip(&recorded.nodes) {
         if let Some(&Prim::Update { is_partial }) = node.prim() {
             let mut condition = pass.out.flow.conditions.get(&id).copied().unwrap_or(0);
             if condition != 0 {
                 flags.entry(pass.last_source(condition)).or_default().push(condition);
             }
-            if let Some(chain) = pass.assignments(node, is_partial, condition) {
-                masked.extend(chain.into_iter().map(|assignment| (assignment, condition)));
+            if let Some(chain) = Chain::of(recorded, &pass.out.flow, node, is_partial, condition) {
+                masked.extend(chain.masked.iter().map(|&assignment| (assignment, condition)));
+                if !chain.logged.is_empty() {
+                    // It keeps its place, behind the step's other readers of the new value.
+                    logged.extend(&chain.logged);
+                    rollbacks.insert(id, (chain, condition));
+                    continue;
+                }
                 condition = 0;
             }
             let earliest = pass.last_source(condition).max(node.inputs()[1]);
@@ -62,7 +73,12 @@ pub(crate) fn run(recorded: &Graph) -> Guarded {
         }
     }
     for (id, node) in (0..).zip(&recorded.nodes) {
-        if !matches!(node.prim(), Some(Prim::Update { .. })) {
+        if let Some((chain, condition)) = rollbacks.remove(&id) {
+            pass.roll_back(id, &chain, condition);
+        } else if !matches!(node.prim(), Some(Prim::Update { .. })) {
+            if logged.contains(&id) {
+                pass.log(id);
+            }
             pass.copy(id, masked.get(&id).copied().unwrap_or(0));
         }
         for condition in flags.remove(&id).into_iter().flatten() {
@@ -76,36 +92,6 @@ pub(crate) fn run(recorded: &Graph) -> Guarded {
 }
 
 impl Guarding<'_> {
-    /// The slice updates and scatters that make an update's new value out of its old one. Masking them
-    /// spares a pass over the whole array. Each must itself fail whenever the update is undone, or
-    /// its other readers would get the old elements for good ones.
-    fn assignments(
-        &self,
-        update: &Node,
-        is_partial: bool,
-        condition: FaultSet,
-    ) -> Option<Vec<NodeId>> {
-        let (mut id, mut found) = (update.inputs()[1], Vec::new());
-        for _ in 0..MAX_CHAIN {
-            if id == update.inputs()[0] {
-                return (!found.is_empty()).then_some(found);
-            }
-            let node = &self.recorded.nodes[id as usize];
-            match node.prim()? {
-                Prim::Reshape => {}
-                Prim::Transpose { .. } if is_partial => {}
-                Prim::SliceUpdate { .. } | Prim::Scatter { .. }
-                    if self.out.flow.set_of(id) == condition =>
-                {
-                    found.push(id)
-                }
-                _ => return None,
-            }
-            id = node.inputs()[0];
-        }
-        None
-    }
-
     fn last_source(&self, set: FaultSet) -> NodeId {
         let FaultFlow { sets, sources, .. } = &self.out.flow;
         let last = sets.get(set as usize).and_then(|bits| faults::members(bits).last());
@@ -124,7 +110,16 @@ impl Guarding<'_> {
         (shape, dtype): (Shape, DType),
         origin: NodeId,
     ) -> NodeId {
-        let source = NodeSource::Op { prim: Prim::Guard(Box::new(guard)), inputs, scalar_count: 0 };
+        self.push_op((Prim::Guard(Box::new(guard)), inputs), (shape, dtype), origin)
+    }
+
+    fn push_op(
+        &mut self,
+        (prim, inputs): (Prim, SmallVec<[NodeId; 4]>),
+        (shape, dtype): (Shape, DType),
+        origin: NodeId,
+    ) -> NodeId {
+        let source = NodeSource::Op { prim, inputs, scalar_count: 0 };
         self.push(Node { source, shape, dtype, live_out: LiveOut::No, is_inner: true }, origin)
     }
 

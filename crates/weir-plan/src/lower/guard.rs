@@ -125,6 +125,13 @@ impl Builder {
         self.elementwise(FusedOp::Select, &[flag, &outside, &wide], shape, dtype)
     }
 
+    /// A copy that is made now, before its elements are overwritten.
+    pub(super) fn log(&mut self, part: &View) -> View {
+        let copy = self.copy(part);
+        self.store(copy.buffer);
+        copy
+    }
+
     /// `old` if the flag is set, and otherwise `new`. It has the layout of `new`, as an update that
     /// needs no flag does, since the bits of a matmul may depend on that.
     pub(super) fn unless_flagged(&mut self, flag: &View, old: &View, new: &View) -> View {

@@ -130,9 +130,12 @@ impl<'a> Lowering<'a> {
                 }
             }
             NodeSource::Op { prim, inputs, .. } => {
-                if let Prim::SliceUpdate { .. } | Prim::Scatter { .. } = prim {
+                let restores =
+                    matches!(prim, Prim::Guard(guard) if matches!(**guard, Guard::Restore { .. }));
+                if restores || matches!(prim, Prim::SliceUpdate { .. } | Prim::Scatter { .. }) {
                     self.copy_out_slices(inputs[0], id);
                 }
+                let binding = if restores { self.bindings[inputs[1] as usize] } else { binding };
                 let inputs: SmallVec<[&View; 4]> =
                     inputs.iter().flat_map(|&input| &self.views[input as usize]).collect();
                 if let Prim::Guard(guard) = prim

@@ -97,6 +97,8 @@ impl Builder {
                     self.check_indices((id, lookup), inputs, batch.into(), shape)
                 }
                 Guard::Spoil => self.spoil_indices(inputs[0], inputs[1]),
+                Guard::Log { ref steps } => self.log(&inputs[0].sliced(shape, steps, first_scalar)),
+                Guard::Restore { ref steps } => self.slice_update(inputs, steps, first_scalar),
                 Guard::Flag { .. } => unreachable!("a flag needs the slots of the nodes before it"),
             },
             Prim::Concatenate { axis } => self.concatenate(inputs, axis.into(), shape, dtype),

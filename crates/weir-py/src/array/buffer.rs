@@ -6,7 +6,6 @@ use pyo3::exceptions::PyBufferError;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyMemoryView};
 use pyo3::{ffi, intern};
-use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int};
 use std::{ptr, slice};
 use weir::internal::shape::{Shape, Strides, is_contiguous};
@@ -209,12 +208,6 @@ fn layout_suits(flags: c_int, shape: &[usize], strides: &[isize]) -> bool {
     }
 }
 
-thread_local! {
-    /// Why the last export failed, with its object's address. Ctrl-C and an undone update are raised
-    /// only once, so `__array__` could not find them by trying again.
-    static LAST_ERROR: Cell<Option<(usize, PyErr)>> = const { Cell::new(None) };
-}
-
 #[pymethods]
 impl PyArray {
     unsafe fn __getbuffer__(
@@ -231,10 +224,8 @@ impl PyArray {
         let (gaps, writes) =
             (asks(ffi::PyBUF_STRIDES) && !orders.into_iter().any(asks), asks(ffi::PyBUF_WRITABLE));
         let layouts = Layouts { gaps, negative_strides: true, overlaps: !writes };
-        let exported = slf.get().export(Device::Cpu, layouts).map_err(PyErr::from);
-        let error = exported.as_ref().err().map(|error| error.clone_ref(slf.py()));
-        drop(LAST_ERROR.replace(error.map(|error| (slf.as_ptr().addr(), error))));
-        let (array, mut memory) = exported?;
+        let own = slf.get();
+        let (array, mut memory) = own.read(slf.py(), || own.export(Device::Cpu, layouts))?;
         // A reader that takes only row-major order, such as `file.write`, gets a copy.
         let is_copy = !writes && !layout_suits(flags, array.shape(), memory.strides());
         if is_copy {
@@ -286,13 +277,10 @@ impl PyArray {
         dtype: Option<&Bound<'py, PyAny>>,
         copy: Option<bool>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        if let Some((_, error)) = LAST_ERROR.take().filter(|last| last.0 == slf.as_ptr().addr()) {
-            return Err(error);
-        }
         let options = PyDict::new(slf.py());
         options.set_item("dtype", dtype)?;
         let convert = if copy == Some(true) { "array" } else { "asarray" };
-        let view = PyMemoryView::from(slf).inspect_err(|_| drop(LAST_ERROR.take()))?;
+        let view = PyMemoryView::from(slf)?;
         slf.py().import("numpy")?.call_method(convert, (view,), Some(&options))
     }
 }

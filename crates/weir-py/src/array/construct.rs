@@ -1,7 +1,8 @@
 //! Making arrays from Python's objects.
 
+use super::ArrayLike;
 use super::{PyArray, buffer, dlpack};
-use crate::args::{ArrayLike, DTypeArg, Error, Result, default_dtype, narrowed, python_scalar};
+use crate::args::{DTypeArg, Error, Result, default_dtype, narrowed, python_scalar, try_extract};
 use crate::error::type_name;
 use pyo3::exceptions::PyTypeError;
 use pyo3::intern;
@@ -74,7 +75,7 @@ fn other_number(object: &Bound<'_, PyAny>) -> Result<Option<Scalar>> {
     if object.is_instance_of::<PyString>() {
         return Ok(None);
     }
-    if let Ok(whole) = object.extract::<i64>() {
+    if let Some(whole) = try_extract::<i64>(object)? {
         return Ok(Some(whole.into()));
     }
     match py.get_type::<PyComplex>().call1((object,)) {

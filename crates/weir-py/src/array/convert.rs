@@ -55,17 +55,18 @@ fn from_mlx_pickle(state: &Bound<'_, PyTuple>) -> Result<Array> {
 impl PyArray {
     /// The only element, as a Python number.
     fn item<'py>(&self, py: Python<'py>) -> Result<Bound<'py, PyAny>> {
-        Ok(number(py, self.get().item()?)?)
+        self.read(py, || Ok(number(py, self.get().item()?)?))
     }
 
     /// The elements as nested lists, or as a number if there are no axes.
     fn tolist<'py>(&self, py: Python<'py>) -> Result<Bound<'py, PyAny>> {
         let array = self.get();
-        Ok(nested_lists(py, array.read()?.bytes(), array.shape(), array.dtype())?)
+        let view = self.read(py, || Ok(array.read()?))?;
+        Ok(nested_lists(py, view.bytes(), array.shape(), array.dtype())?)
     }
 
-    fn __bool__(&self) -> Result<bool> {
-        Ok(self.get().item()?.to_bits(DType::Bool) == 1)
+    fn __bool__(&self, py: Python<'_>) -> Result<bool> {
+        self.read(py, || Ok(self.get().item()?.to_bits(DType::Bool) == 1))
     }
 
     fn __int__<'py>(&self, py: Python<'py>) -> Result<Bound<'py, PyAny>> {
@@ -89,7 +90,7 @@ impl PyArray {
     }
 
     fn __bytes__<'py>(&self, py: Python<'py>) -> Result<Bound<'py, PyBytes>> {
-        let view = self.get().read()?;
+        let view = self.read(py, || Ok(self.get().read()?))?;
         Ok(PyBytes::new_with(py, view.bytes().len(), |bytes| {
             bytes.copy_from_slice(view.bytes());
             Ok(())
@@ -99,7 +100,7 @@ impl PyArray {
     fn __format__(&self, py: Python<'_>, format_spec: &str) -> Result<String> {
         match self.ndim() {
             0 => Ok(self.item(py)?.call_method1("__format__", (format_spec,))?.extract()?),
-            _ if format_spec.is_empty() => self.__repr__(),
+            _ if format_spec.is_empty() => self.__repr__(py),
             _ => Err(Error::type_("Only an array with no axes takes a format specification.")),
         }
     }

@@ -1,8 +1,8 @@
 //! Indexing, assignment, `.at[]` and iteration.
 
-use super::PyArray;
 use super::construct::{Items, array_from, uncommon_operand};
-use crate::args::{ArrayLike, Error, Result, wrap};
+use super::{ArrayLike, PyArray, wrap};
+use crate::args::{Error, Result, try_extract};
 use crate::error::type_name;
 use pyo3::exceptions::{PyIndexError, PyOverflowError};
 use pyo3::intern;
@@ -43,7 +43,7 @@ fn index(key: &Bound<'_, PyAny>) -> Result<Index> {
     } else if key.is_instance_of::<PyBool>() || key.is_instance_of::<PyList>() {
         let array = array_from(key, None)?;
         Index::Array(if array.size() == 0 { ops::astype(&array, DType::I32)? } else { array })
-    } else if let Ok(position) = key.extract() {
+    } else if let Some(position) = try_extract(key)? {
         Index::At(position)
     } else if let Some(ArrayLike::Array(array) | ArrayLike::Foreign(array)) = uncommon_operand(key)?
     {

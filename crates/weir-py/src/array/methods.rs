@@ -1,7 +1,7 @@
 //! The methods that are ops.
 
-use super::PyArray;
-use crate::args::{DTypeArg, Ints, Result, StreamArg, on, wrap};
+use super::{PyArray, wrap};
+use crate::args::{DTypeArg, Ints, Result, StreamArg, on};
 use pyo3::prelude::*;
 use pyo3::types::{PyTuple, PyType};
 use weir::ops;

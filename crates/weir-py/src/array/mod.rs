@@ -7,17 +7,21 @@ mod convert;
 mod dlpack;
 mod index;
 mod methods;
+mod operand;
 mod operators;
 mod print;
+mod swallowed;
 
 use crate::add_functions;
 use crate::args::{DTypeArg, Result};
 use crate::interpreter;
 pub use birth::{Birth, Change};
+pub use operand::{ArrayArg, ArrayLike, raise, wrap, wrap_all};
 use parking_lot::{Mutex, MutexGuard};
 use pyo3::prelude::*;
 use pyo3::sync::MutexExt;
 use pyo3::types::{PyDict, PyTuple};
+pub use swallowed::take_lost;
 use weir::internal::{Export, Layouts, Variable, update};
 use weir::{Array, DType, Device};
 
@@ -88,6 +92,12 @@ impl PyArray {
         Ok(())
     }
 
+    /// Reads its array for one of Python's protocols, whose caller may drop an error.
+    fn read<T>(&self, py: Python<'_>, read: impl FnOnce() -> Result<T>) -> Result<T> {
+        let id = self.lock().id();
+        swallowed::read_or_repeat(py, id, read)
+    }
+
     /// Shares the elements, so that writes show in this object.
     fn export(&self, device: Device, layouts: Layouts) -> Result<(Array, Export)> {
         weir::eval([&self.get()])?;
@@ -150,8 +160,8 @@ impl PyArray {
         self.get().nbytes()
     }
 
-    fn __repr__(&self) -> Result<String> {
-        print::repr(&self.get())
+    fn __repr__(&self, py: Python<'_>) -> Result<String> {
+        self.read(py, || print::repr(&self.get()))
     }
 
     fn __hash__(&self) -> usize {

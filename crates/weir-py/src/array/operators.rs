@@ -2,10 +2,9 @@
 
 #![allow(unsafe_op_in_unsafe_fn, reason = "PyO3 generates such code for names from a macro")]
 
-use super::PyArray;
-use crate::args::{ArrayLike, Error, Result, wrap};
+use super::{ArrayLike, PyArray, raise, wrap};
+use crate::args::{Error, Result};
 use crate::error::type_name;
-use crate::ops::raise;
 use pyo3::basic::CompareOp;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyString, PyTuple};

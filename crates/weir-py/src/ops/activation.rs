@@ -1,6 +1,7 @@
 //! The activations that `weir.nn` takes from the engine.
 
-use crate::args::{ArrayArg, Error, Result};
+use crate::array::ArrayArg;
+use crate::error::{Error, Result};
 use weir::ops::{self, Activation};
 
 fn named(name: &str) -> Result<Activation> {

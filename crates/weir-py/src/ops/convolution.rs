@@ -1,7 +1,8 @@
 //! Convolutions.
 
 use super::IntOrList;
-use crate::args::{ArrayArg, Error, Ints, Result};
+use crate::args::{Error, Ints, Result, try_extract};
+use crate::array::ArrayArg;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use weir::Array;
@@ -24,10 +25,22 @@ impl<const N: usize> FromPyObject<'_, '_> for PerAxis<N> {
 }
 
 /// The padding on both sides of each axis, or that before and that after.
-#[derive(FromPyObject)]
 enum Padding {
     Even(Ints),
     Uneven([Vec<isize>; 2]),
+}
+
+impl FromPyObject<'_, '_> for Padding {
+    type Error = Error;
+
+    fn extract(object: Borrowed<'_, '_, PyAny>) -> Result<Padding> {
+        let padding = match try_extract(&object)? {
+            Some(even) => Some(Padding::Even(even)),
+            None => try_extract::<Vec<_>>(&object)?
+                .and_then(|sides| sides.try_into().ok().map(Padding::Uneven)),
+        };
+        padding.ok_or_else(|| Error::expected("integers, or two lists of them", &object))
+    }
 }
 
 fn one(value: isize) -> Ints {

@@ -1,9 +1,8 @@
 //! New arrays, diagonals and triangles.
 
 use super::count;
-use crate::args::{
-    ArrayArg, ArrayLike, DTypeArg, Error, Result, ShapeArg, default_dtype, python_scalar,
-};
+use crate::args::{DTypeArg, Error, Result, ShapeArg, default_dtype, python_scalar, try_extract};
+use crate::array::{ArrayArg, ArrayLike};
 use pyo3::prelude::*;
 use weir::{Array, DType, Scalar, ops};
 
@@ -22,10 +21,10 @@ impl FromPyObject<'_, '_> for Number {
         Ok(Number(match python_scalar(&object)? {
             Some(Scalar::Bool(flag)) => Scalar::Int(flag.into()),
             Some(number @ (Scalar::Int(_) | Scalar::Float(_))) => number,
-            _ => object
-                .extract()
-                .map(Scalar::Int)
-                .or_else(|_| object.extract().map(Scalar::Float))?,
+            _ => match try_extract(&object)? {
+                Some(whole) => Scalar::Int(whole),
+                None => Scalar::Float(object.extract()?),
+            },
         }))
     }
 }

@@ -2,7 +2,8 @@
 
 use super::Arrays;
 use crate::add_functions;
-use crate::args::{DTypeArg, Error, PyArray, Result, ShapeArg, StreamArg, on, wrap_all};
+use crate::args::{DTypeArg, Error, Result, ShapeArg, StreamArg, on};
+use crate::array::{PyArray, wrap_all};
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict, PyFloat, PyInt};
 use weir::device::{self, Device};

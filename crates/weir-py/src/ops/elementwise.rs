@@ -1,9 +1,10 @@
 //! Functions of each element.
 
 use super::{Arrays, ToPython};
-use crate::args::{ArrayArg, ArrayLike, DTypeArg, PyArray, Result};
+use crate::args::{DTypeArg, Result};
+use crate::array::{ArrayArg, ArrayLike, PyArray, raise};
 use pyo3::prelude::*;
-use weir::{Array, DType, Scalar, ops};
+use weir::{DType, ops};
 
 pub mod unary {
     use super::*;
@@ -101,21 +102,6 @@ pub mod binary {
         right_shift [] "`a >> b`."
         subtract [] "`a - b`."
     }
-}
-
-/// `a ** b`. A Python number is known to be a constant, which may allow a quicker way.
-pub fn raise(a: ArrayLike, b: ArrayLike) -> Result<Array> {
-    Ok(match (a, b) {
-        (ArrayLike::Array(a), ArrayLike::Scalar(b @ (Scalar::Int(_) | Scalar::Float(_))))
-            if a.dtype().is_float() =>
-        {
-            ops::powf(&a, b.to_f64())?
-        }
-        (a, b) => {
-            let (a, b) = ArrayLike::pair(a, b)?;
-            ops::power(&a, &b)?
-        }
-    })
 }
 
 functions! {

@@ -1,7 +1,8 @@
 //! `weir.core.fast`.
 
 use super::count;
-use crate::args::{ArrayArg, ArrayLike, Error, Result};
+use crate::array::{ArrayArg, ArrayLike};
+use crate::error::{Error, Result};
 use pyo3::prelude::*;
 use pyo3::types::PyString;
 use weir::Scalar;

@@ -2,7 +2,8 @@
 
 use super::count;
 use super::shape::padding;
-use crate::args::{ArrayArg, ArrayLike, Error, Ints, Result, ShapeArg};
+use crate::args::{Error, Ints, Result, ShapeArg};
+use crate::array::{ArrayArg, ArrayLike};
 use weir::fft::{Framing, Norm};
 use weir::{Array, DType, ops};
 

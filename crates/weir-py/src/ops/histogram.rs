@@ -1,7 +1,8 @@
 //! Counting values in bins.
 
 use super::{Tuple, count};
-use crate::args::{ArrayArg, ArrayLike, Error, Result};
+use crate::array::{ArrayArg, ArrayLike};
+use crate::error::{Error, Result};
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyTuple};
 use weir::Array;

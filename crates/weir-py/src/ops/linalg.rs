@@ -1,7 +1,8 @@
 //! `weir.core.linalg`.
 
 use super::{OneOr, Tuple};
-use crate::args::{ArrayArg, Error, Ints, Result};
+use crate::args::{Error, Ints, Result};
+use crate::array::ArrayArg;
 use pyo3::prelude::*;
 use pyo3::types::PyString;
 use weir::linalg::{self, Order, Triangle};
@@ -84,4 +85,11 @@ functions! {
     /// The values of `eigh`.
     fn eigvalsh(a: ArrayArg, UPLO: &str) [a, UPLO = "L", *] =
         linalg::eigvalsh(&a, triangle(!UPLO.eq_ignore_ascii_case("L")));
+
+    /// For the array API: `pinv`, with singular values up to `rtol` times the largest taken as 0.
+    fn _pinv(a: ArrayArg, rtol: ArrayArg) [a, rtol, *] = linalg::pinv_with_cutoff(&a, &rtol);
+    /// For the array API: `qr`, with a square `Q`.
+    fn _qr_complete(a: ArrayArg) [a, *] = linalg::qr_complete(&a).map(tuple);
+    /// For the array API: `svd`, with only the vectors that have a singular value.
+    fn _svd_reduced(a: ArrayArg) [a, *] = linalg::svd_reduced(&a).map(tuple);
 }

@@ -1,6 +1,7 @@
 //! The functions of `weir.core`, `weir.core.random` and `weir.core.fast` that record work.
 
-use crate::args::{ArrayArg, Error, Ints, PyArray, Result, wrap_all};
+use crate::args::{Error, Ints, Result};
+use crate::array::{ArrayArg, PyArray, wrap_all};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
@@ -42,6 +43,7 @@ mod activation;
 mod convolution;
 mod creation;
 mod cuda;
+mod dtype_info;
 mod elementwise;
 mod fast;
 mod fourier;
@@ -53,8 +55,6 @@ mod random;
 mod reduce;
 mod select;
 mod shape;
-
-pub use elementwise::raise;
 
 /// Each pair is a second name, and the function that it stands for.
 const ALIASES: &[(&str, &str)] = &[
@@ -84,6 +84,7 @@ pub fn register(core: &Bound<'_, PyModule>) -> PyResult<()> {
         activation::register,
         convolution::register,
         creation::register,
+        dtype_info::register,
         elementwise::register,
         elementwise::binary::register,
         elementwise::unary::register,

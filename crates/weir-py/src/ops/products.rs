@@ -1,16 +1,28 @@
 //! Matrix products and their relatives.
 
 use super::{Arrays, count};
-use crate::args::{ArrayArg, Error, Ints, Result};
+use crate::args::{Error, Ints, Result, try_extract};
+use crate::array::ArrayArg;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 use weir::ops;
 
 /// How many axes to sum over, or which.
-#[derive(FromPyObject)]
 enum SummedAxes {
     Count(isize),
     Lists(Vec<Ints>),
+}
+
+impl FromPyObject<'_, '_> for SummedAxes {
+    type Error = Error;
+
+    fn extract(object: Borrowed<'_, '_, PyAny>) -> Result<SummedAxes> {
+        let axes = match try_extract(&object)? {
+            Some(count) => Some(SummedAxes::Count(count)),
+            None => try_extract(&object)?.map(SummedAxes::Lists),
+        };
+        axes.ok_or_else(|| Error::expected("a number of axes, or two lists of them", &object))
+    }
 }
 
 impl SummedAxes {

@@ -1,6 +1,7 @@
 //! Quantized matrices, and matmul with them.
 
-use crate::args::{ArrayArg, DTypeArg, Error, Result};
+use crate::args::{DTypeArg, Error, Result};
+use crate::array::ArrayArg;
 use weir::Array;
 use weir::ops::Picks;
 use weir::quantization::{self, Format, Mode, Quantized};

@@ -2,9 +2,8 @@
 
 use super::count;
 use super::creation::dtype_or;
-use crate::args::{
-    ArrayArg, ArrayLike, DTypeArg, Error, PyArray, Result, ShapeArg, default_dtype, wrap,
-};
+use crate::args::{DTypeArg, Error, Result, ShapeArg, default_dtype, try_extract};
+use crate::array::{ArrayArg, ArrayLike, PyArray, wrap};
 use pyo3::prelude::*;
 use weir::random::{self, Draws, Parameter};
 use weir::{DType, Scalar};
@@ -12,9 +11,13 @@ use weir::{DType, Scalar};
 type Key = Option<ArrayArg>;
 
 fn seed_of(object: &Bound<'_, PyAny>) -> Result<u64> {
-    object.extract().map_err(|_| {
-        Error::type_(format!("A seed is an integer from 0 to 2^64 - 1, not {object}."))
-    })
+    match try_extract(object)? {
+        Some(seed) => Ok(seed),
+        None => {
+            let given = object.str()?;
+            Err(Error::type_(format!("A seed is an integer from 0 to 2^64 - 1, not {given}.")))
+        }
+    }
 }
 
 /// A bound, beside an array of `dtype` or else on its own.
@@ -29,6 +32,11 @@ fn bound(value: ArrayLike, dtype: Option<DType>) -> Result<Parameter> {
         (value, Some(dtype)) => (&value.beside(dtype)?).into(),
         (value, None) => (&value.array()?).into(),
     })
+}
+
+fn probability(value: ArrayLike) -> Result<Parameter> {
+    let is_float = matches!(value, ArrayLike::Scalar(Scalar::Float(_)));
+    bound(value, is_float.then_some(DType::F32))
 }
 
 /// A parameter of a distribution that is drawn in float64.
@@ -133,7 +141,7 @@ functions! {
     #[pyo3(text_signature = "(p=0.5, shape=None, key=None, stream=None)")]
     fn bernoulli(p: ArrayLike, shape: Option<ShapeArg>, key: Key)
         [p = ArrayLike::Scalar(0.5.into()), shape = None, key = None] =
-        random::bernoulli(&p.array()?, shape.as_deref(), key.as_deref());
+        random::bernoulli(probability(p)?, shape.as_deref(), key.as_deref());
     /// Positions on `axis`, with the probabilities of `softmax(logits)`. Give the result's `shape`,
     /// or `num_samples` for a new last axis, or neither for one from each distribution.
     #[pyo3(text_signature = "(logits, axis=-1, shape=None, num_samples=None, key=None, stream=None)")]

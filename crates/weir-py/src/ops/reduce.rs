@@ -2,7 +2,8 @@
 
 use super::creation::dtype_or;
 use super::{Tuple, count};
-use crate::args::{ArrayArg, DTypeArg, Ints};
+use crate::args::{DTypeArg, Ints};
+use crate::array::ArrayArg;
 use weir::ops;
 
 pub mod plain {

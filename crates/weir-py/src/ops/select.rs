@@ -1,7 +1,8 @@
 //! Choosing elements by position or by rank.
 
 use super::{OneOr, Tuple, count};
-use crate::args::{ArrayArg, ArrayLike, Error, Ints, ShapeArg};
+use crate::args::{Error, Ints, ShapeArg};
+use crate::array::{ArrayArg, ArrayLike};
 use weir::{Scalar, ops};
 
 functions! {

@@ -1,7 +1,8 @@
 //! Views, joining, splitting and padding.
 
 use super::{Arrays, IntOrList, OneOr, Tuple, count};
-use crate::args::{ArrayArg, ArrayLike, Error, Ints, Result, ShapeArg};
+use crate::args::{Error, Ints, Result, ShapeArg, try_extract};
+use crate::array::{ArrayArg, ArrayLike};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 use weir::Array;
@@ -41,13 +42,14 @@ impl FromPyObject<'_, '_> for JoinAxis {
     type Error = Error;
 
     fn extract(object: Borrowed<'_, '_, PyAny>) -> Result<JoinAxis> {
-        object.extract().map(JoinAxis).map_err(|cause: PyErr| match object.hasattr("shape") {
-            Ok(true) => Error::type_(
+        match try_extract(&object)? {
+            Some(axis) => Ok(JoinAxis(axis)),
+            None if object.hasattr("shape")? => Err(Error::type_(
                 "The arrays to join go in one list, as in concatenate([a, b]) or stack([a, b]). \
                  The second argument is the axis.",
-            ),
-            _ => cause.into(),
-        })
+            )),
+            None => Ok(JoinAxis(object.extract()?)),
+        }
     }
 }
 

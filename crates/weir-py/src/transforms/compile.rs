@@ -3,7 +3,7 @@
 use super::key::Key;
 use super::owners::Owners;
 use super::state::{Followed, FollowedState, is_being_made};
-use super::{Arguments, Call, DeepCopy, Transform, Transformed, custom, loop_state};
+use super::{Arguments, Call, DeepCopy, Transform, Transformed, custom, loop_state, workers};
 use crate::array::{Birth, PyArray};
 use crate::error::{Error, Result};
 use crate::tree::Structure;
@@ -94,6 +94,7 @@ thread_local! {
 #[pyfunction]
 pub fn _follow(owner: &Bound<'_, PyAny>) -> Result<()> {
     loop_state::watch(owner)?;
+    workers::note_use(owner)?;
     for recording in RECORDINGS.with_borrow(Vec::clone) {
         // A signal's handler can come here while an earlier call is at work.
         let Ok(mut recording) = recording.try_borrow_mut() else { continue };
@@ -212,7 +213,7 @@ impl Compilation {
         let all = (call.fun, args, kwargs.unwrap_or_else(|| PyDict::new(py))).into_pyobject(py)?;
         let with_hooks = py.import("weir._following")?.getattr("trace")?;
         RECORDINGS.with_borrow_mut(|open| open.push(recording.clone()));
-        let result = interpreter::call(&with_hooks, &all, None);
+        let result = workers::watching(tracer, || interpreter::call(&with_hooks, &all, None));
         drop(RECORDINGS.with_borrow_mut(Vec::pop));
         let Recording { met, found, made, .. } = &mut *recording.borrow_mut();
         found.iter().try_for_each(|owner| self.owners.add(owner.bind(py)))?;
@@ -309,9 +310,7 @@ impl Ready {
             true => before.arrays[index].clone(),
             false => state.read(py, index),
         });
-        // A result may read what was assigned. To wait for it would copy the whole array each call.
-        let results = if traced.assigns_into_state { &[] } else { &outputs[..] };
-        let new = update::of_compiled_state(old.collect(), new, results)?;
+        let new = update::of_compiled_state(old.collect(), new, &outputs)?;
         for (&(index, in_place), array) in written.iter().zip(new) {
             state.write(py, index, array, in_place)?;
         }

@@ -2,8 +2,9 @@
 
 use super::replacement::Replacement;
 use super::{Call, Transform, Transformed};
-use crate::args::{Error, Ints, PyArray, Result, wrap_all};
+use crate::args::{Error, Ints, Result};
 use crate::array::construct::Items;
+use crate::array::{PyArray, wrap_all};
 use crate::error::type_name;
 use crate::interpreter;
 use crate::tree::Structure;

@@ -10,8 +10,10 @@ mod owners;
 mod replacement;
 mod state;
 mod vmap;
+mod workers;
 
 use crate::add_functions;
+use crate::array::take_lost;
 use crate::error::{Error, Result};
 use crate::tree::{self, Structure};
 use pyo3::gc::{PyTraverseError, PyVisit};
@@ -42,7 +44,11 @@ fn _is_tracked(tree: &Bound<'_, PyAny>) -> Result<bool> {
 #[pyfunction]
 #[pyo3(signature = (*args))]
 fn eval(args: &Bound<'_, PyTuple>) -> Result<()> {
-    Ok(weir::eval(&tree::arrays_in(args)?)?)
+    let arrays = tree::arrays_in(args)?;
+    if let Some(lost) = take_lost(args.py(), arrays.iter().map(Array::id)) {
+        return Err(lost.into());
+    }
+    Ok(weir::eval(&arrays)?)
 }
 
 /// Starts computing the arrays in these trees.

@@ -1,6 +1,7 @@
 //! Mapping a function over an axis.
 
 use super::{Call, Transform, Transformed};
+use crate::args::try_extract;
 use crate::array::construct::Items;
 use crate::error::{Error, Result};
 use crate::interpreter;
@@ -73,7 +74,7 @@ fn spread(
             vec![(only.get_item(0)?, tree.clone())]
         }
         (Node::Leaf, _) => {
-            let axis = axes.extract().map_err(|_| {
+            let axis = try_extract(axes)?.ok_or_else(|| {
                 Error::value(format!("[vmap] An axis is an int or None, not {axes}."))
             })?;
             found.resize(found.len() + tree::arrays_in(tree)?.len(), axis);

@@ -19,8 +19,18 @@ pub(crate) fn after(value: &Array, other: &Array) -> Result<Array> {
 /// so it works in traces: the condition is an index, which is out of range if it is false.
 pub(crate) fn require(message: &'static str, holds: &Array, value: &Array) -> Result<Array> {
     let index = ops::astype(&ops::logical_not(&ops::all(holds, None, false)?)?, DType::U32)?;
-    let report = Some(Lookup::Condition { message }.into());
+    let report = Some(Lookup::Condition { message, is_optional: false }.into());
     ops::keep(&gather(&ops::ones(&[1], DType::Bool)?, 0, &[index], report)?, value)
+}
+
+/// Like [`require`], for a condition on each of a few rows, and switched off with index errors. It
+/// adds one tiny kernel, which `value` does not wait for.
+pub(crate) fn check_rows(message: &'static str, holds: &Array, value: &Array) -> Result<Array> {
+    let index = ops::ravel(&ops::astype(&ops::logical_not(holds)?, DType::U32)?)?;
+    let report = Some(Lookup::Condition { message, is_optional: true }.into());
+    // Each index looks into a row that holds only itself, so no table has to be filled.
+    let rows = ops::insert_axes(&index, 1, 1)?;
+    bind(After, &[value, &gather(&rows, 1, &[index], report)?])
 }
 
 struct After;
@@ -40,7 +50,8 @@ impl Primitive for After {
     }
 
     fn batch(&self, inputs: &[Array], batched: &[bool]) -> Result<Array> {
-        after(&spread_batch(&inputs[0], batched[0], batch_length(inputs, batched))?, &inputs[1])
+        let value = spread_batch(&inputs[0], batched[0], batch_length(inputs, batched))?;
+        bind(After, &[&value, &inputs[1]])
     }
 
     fn saves_input(&self, _index: usize, _wanted: &[bool]) -> bool {

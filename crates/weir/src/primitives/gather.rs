@@ -37,7 +37,8 @@ pub(crate) fn report(op: &'static str, indexed: &Array) -> Report {
 }
 
 fn if_enabled(report: &Report) -> Report {
-    report.clone().filter(|it| reports_bad_indices() || matches!(**it, Lookup::Condition { .. }))
+    let is_required = |it: &Lookup| matches!(it, Lookup::Condition { is_optional: false, .. });
+    report.clone().filter(|it| reports_bad_indices() || is_required(it))
 }
 
 /// The shape that the indices broadcast to. The index of highest rank must reach the batch axes.

@@ -1,16 +1,36 @@
 //! Discrete distributions.
 
+use super::Parameter;
 use super::keys::bits;
 use super::real::{gumbel, unit};
 use crate::ops::{self, astype};
+use crate::primitives::after::check_rows;
 use crate::{Array, DType, Result};
+use weir_ir::invalid;
 
-/// Bools that are true with probability `p`. The shape defaults to that of `p`.
-pub fn bernoulli(p: &Array, shape: Option<&[usize]>, key: Option<&Array>) -> Result<Array> {
+const NAN_PROBABILITY: &str = "[bernoulli] A probability is NaN. If such draws are masked \
+    afterwards, mx.set_index_errors(False) lets them pass.";
+const NO_DISTRIBUTION: &str = "[categorical] A row of logits holds NaN, or only -inf. If such \
+    draws are masked afterwards, mx.set_index_errors(False) lets them pass.";
+
+/// Bools that are true with probability `p`. The shape defaults to that of `p`. They fail if a
+/// probability is NaN.
+pub fn bernoulli(
+    p: impl Into<Parameter>,
+    shape: Option<&[usize]>,
+    key: Option<&Array>,
+) -> Result<Array> {
+    let given = p.into();
+    let p = &given.array;
     ops::check_float("bernoulli", p.dtype())?;
     let shape = shape.unwrap_or(p.shape());
     ops::check_broadcast("bernoulli", p.shape(), shape)?;
-    ops::less(&unit("bernoulli", shape, DType::F32, key)?, p)
+    let draws = || ops::less(&unit("bernoulli", shape, DType::F32, key)?, p);
+    match given.real() {
+        Some(value) if value.is_nan() => Err(invalid!("[bernoulli] The probability is NaN.")),
+        Some(_) => draws(),
+        None => check_rows(NAN_PROBABILITY, &ops::all(&ops::equal(p, p)?, None, false)?, &draws()?),
+    }
 }
 
 /// How many classes [`categorical`] draws.
@@ -24,7 +44,8 @@ pub enum Draws<'a> {
     Shape(&'a [usize]),
 }
 
-/// Positions on `axis`, as uint32, with the probabilities of `softmax(logits)`.
+/// Positions on `axis`, as uint32, with the probabilities of `softmax(logits)`. Logits of
+/// `inf` share all of it. The draws fail when they are read if a row holds NaN, or only `-inf`.
 pub fn categorical(
     logits: &Array,
     axis: isize,
@@ -46,21 +67,19 @@ pub fn categorical(
             shape = given.into();
         }
     }
-    let (count, logits) = (logits.shape()[axis], below_largest(&logits, axis)?);
-    if logits.size() == count && !shape.is_empty() {
-        return invert_distribution(&ops::ravel(&logits)?, &shape, key);
-    }
-    let position = axis + shape.len() + 1 - logits.ndim();
-    shape.insert(position, count);
-    ops::argmax(&(gumbel(&shape, DType::F32, key)? + logits)?, Some(position as isize), false)
-}
-
-/// Logits less the largest on `axis`, so that a common offset cannot absorb the noise.
-fn below_largest(logits: &Array, axis: usize) -> Result<Array> {
-    let logits = astype(logits, ops::real_float("categorical", logits.dtype())?.accumulator())?;
-    let largest = ops::max(&logits, Some(&[axis as isize]), true)?;
-    // Infinite logits share all the weight.
-    ops::keep(&ops::not_equal(&logits, &largest)?, &(&logits - &largest)?)
+    let logits = astype(&logits, ops::real_float(NAME, logits.dtype())?.accumulator())?;
+    let (count, largest) = (logits.shape()[axis], ops::max(&logits, Some(&[axis as isize]), true)?);
+    let has_weight = ops::greater(&largest, &Array::scalar(f64::NEG_INFINITY, largest.dtype()))?;
+    // Without the largest, a common offset cannot absorb the noise.
+    let logits = ops::keep(&ops::not_equal(&logits, &largest)?, &(&logits - &largest)?)?;
+    let drawn = if logits.size() == count && !shape.is_empty() {
+        invert_distribution(&ops::ravel(&logits)?, &shape, key)?
+    } else {
+        let position = axis + shape.len() + 1 - logits.ndim();
+        shape.insert(position, count);
+        ops::argmax(&(gumbel(&shape, DType::F32, key)? + logits)?, Some(position as isize), false)?
+    };
+    check_rows(NO_DISTRIBUTION, &has_weight, &drawn)
 }
 
 /// Draws from one distribution at the cost of one random number each.

@@ -130,8 +130,6 @@ pub struct Traced {
     pub attachment: Attachment,
     /// If not, it is right only for the call that made it.
     pub is_reusable: bool,
-    /// Whether it writes into a part of an array of its state, such as a cache.
-    pub assigns_into_state: bool,
     has_read_shapes: bool,
     has_captures: bool,
 }
@@ -152,22 +150,16 @@ impl Traced {
         let (mut tape, (outputs, attachment)) = outcome?;
         outputs.iter().for_each(|output| tape.note_capture(output));
         let (has_captures, was_read) = (!tape.captures.is_empty(), tape.was_read);
+        let takes_from_workers = tape.takes_from_workers;
         let trace = Trace::new(tape, &outputs);
         // A value that was read is in the trace as a number. Workers' modules and random states are
         // not followed. And an enclosing transform's arrays mean nothing on a later call.
         let is_reusable = !was_read
+            && !takes_from_workers
             && !trace.entries.iter().any(|entry| entry.worker.is_some())
             && !trace.constants().any(|array| array.is_abstract() || is_tracked(array));
         let has_read_shapes = running::shape_reads() != shape_reads;
-        let assigns_into_state = trace.assigns_into(&trace.parameters[arguments.len()..]);
-        Ok(Traced {
-            trace,
-            attachment,
-            is_reusable,
-            assigns_into_state,
-            has_read_shapes,
-            has_captures,
-        })
+        Ok(Traced { trace, attachment, is_reusable, has_read_shapes, has_captures })
     }
 
     /// Whether a running transform may have put its own arrays where the function captured
@@ -193,9 +185,19 @@ impl Tracer {
 
     /// The same values under a new id, for [`Tracer::follow`].
     pub fn stand_in(self, array: &Array) -> Result<Array> {
+        let before = self.with_tape(|tape| tape.takes_from_workers);
         let (was_captured, stand_in) = (self.has_captured(array), ops::alias(array));
-        self.with_tape(|tape| was_captured || tape.captures.remove(&array.id()));
+        self.with_tape(|tape| {
+            tape.takes_from_workers = before == Some(true);
+            was_captured || tape.captures.remove(&array.id())
+        });
         stand_in
+    }
+
+    /// Says that another thread can hand these arrays to the function. If that takes one as a
+    /// constant, the trace serves only this call.
+    pub fn note_workers_arrays(self, arrays: &[Array]) {
+        self.with_tape(|tape| tape.of_workers.extend(arrays.iter().map(Array::id)));
     }
 
     /// Whether an op has taken the array as a constant.

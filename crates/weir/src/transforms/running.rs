@@ -61,6 +61,7 @@ pub(crate) fn note_read(array: &Array) {
     if HAS_TAPES.load(Relaxed) {
         for tape in TAPES.lock().iter_mut() {
             tape.was_read |= tape.slot(array).is_some();
+            tape.note_workers_array(array);
         }
     }
 }

@@ -120,6 +120,10 @@ pub(super) struct Tape {
     first_new_id: u64,
     /// For `compile`: the ids of such arrays that the function used, and does not follow.
     pub captures: HashSet<u64>,
+    /// For `compile`: the ids of the arrays that other threads have made or looked up meanwhile.
+    pub of_workers: HashSet<u64>,
+    /// Whether the function took one of those as a constant. It may be another on the next call.
+    pub takes_from_workers: bool,
     /// For a loop: the ids of the arrays that ops of its body have taken.
     pub operands: HashSet<u64>,
     /// The workers that may still be alive, with their numbers.
@@ -171,6 +175,8 @@ impl Tape {
             was_read: false,
             first_new_id,
             captures: HashSet::default(),
+            of_workers: HashSet::default(),
+            takes_from_workers: false,
             operands: HashSet::default(),
             workers: Vec::new(),
             rivals: Vec::new(),
@@ -201,12 +207,22 @@ impl Tape {
         if array.id() < self.first_new_id && self.slot(array).is_none() {
             self.captures.insert(array.id());
         }
+        self.note_workers_array(array);
+    }
+
+    /// Notes the array if a compiled function has it from another thread, and does not follow it.
+    pub fn note_workers_array(&mut self, array: &Array) {
+        self.takes_from_workers |=
+            self.of_workers.contains(&array.id()) && self.is_own() && self.slot(array).is_none();
     }
 
     /// Adds an entry if the op depends on a tracked array, or `is_forced`. Returns whether it did.
     pub fn note(&mut self, used: &Use, is_forced: bool) -> bool {
         let Use { op, inputs, outputs } = *used;
         inputs.iter().for_each(|input| self.note_capture(input));
+        if self.purpose == Purpose::Compile && !self.is_own() {
+            self.of_workers.extend(outputs.iter().map(Array::id));
+        }
         if self.purpose == Purpose::Loop && self.is_own() {
             self.operands.extend(inputs.iter().map(|input| input.id()));
         }

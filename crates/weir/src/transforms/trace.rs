@@ -7,8 +7,7 @@ use super::checkpoint::Reopened;
 use super::running;
 use super::tape::{Entry, Slot, Tape, placeholder_like};
 use crate::device::Scope;
-use crate::primitives::gather::{Scatter, reports_bad_indices};
-use crate::primitives::view::{Reshape, SliceUpdate, Transpose};
+use crate::primitives::gather::reports_bad_indices;
 use crate::random::StateAccess;
 use crate::{Array, Result};
 use parking_lot::Mutex;
@@ -132,21 +131,6 @@ impl Trace {
             self.entries.iter().flat_map(|entry| entry.input_slots.iter().zip(&entry.inputs));
         let all = inputs.chain(self.outputs.iter().map(|(slot, array)| (slot, array)));
         all.filter(|(slot, _)| slot.is_none()).map(|(_, array)| array)
-    }
-
-    /// Whether it writes into a part of one of these parameters, as `a[i] = v` does.
-    pub fn assigns_into(&self, parameters: &[Slot]) -> bool {
-        let mut is_viewed = vec![false; self.slot_count()];
-        parameters.iter().for_each(|&slot| is_viewed[slot] = true);
-        self.entries.iter().any(|Entry { op, input_slots, first_slot, .. }| {
-            if !matches!(input_slots.first(), Some(&Some(slot)) if is_viewed[slot]) {
-                return false;
-            }
-            if op.downcast::<Reshape>().is_some() || op.downcast::<Transpose>().is_some() {
-                is_viewed[*first_slot] = true;
-            }
-            op.downcast::<SliceUpdate>().is_some() || op.downcast::<Scatter>().is_some()
-        })
     }
 
     pub fn replay<'a>(&self, inputs: impl Iterator<Item = &'a Array>) -> Result<Vec<Array>> {
