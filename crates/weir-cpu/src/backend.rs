@@ -39,6 +39,8 @@ pub fn open() -> Result<Box<dyn Backend>> {
             sort_pass_per_byte: false,
             gather_in_scatter: true,
             shared_scatter_sort: false,
+            takes_epilogue: None,
+            row_tiling: None,
             max_attention_head_dim: usize::MAX,
             max_attention_length: usize::MAX,
         },
@@ -139,7 +141,7 @@ fn prepare(kernel: Kernel) -> Result<Box<dyn Prepared>> {
         Kernel::Scan(kernel) => Box::new(Scanning::new(kernel)?),
         Kernel::Attention(kernel) => crate::attention::prepare(*kernel)?,
         Kernel::Linalg(call) => crate::linalg::prepare(call),
-        Kernel::Custom(_) => return Err(weir_ir::backend::needs_gpu()),
+        Kernel::Custom(_) | Kernel::WithEpilogue(_) => return Err(weir_ir::backend::needs_gpu()),
         Kernel::Search(kernel) => Box::new(crate::search::Searching(kernel)),
         Kernel::Sort(kernel) => Box::new(Sorting::new(kernel)),
     })

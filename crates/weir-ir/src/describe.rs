@@ -36,6 +36,7 @@ impl fmt::Display for Kernel {
                     kernel.dtype, of.batch, of.channels, of.features
                 )
             }
+            Kernel::WithEpilogue(it) => write!(f, "{}, then {}", it.producer, it.epilogue),
             Kernel::Attention(attention) => {
                 let (lengths, dtype) = (&attention.lengths, attention.q.dtype);
                 let name =

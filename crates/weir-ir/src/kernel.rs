@@ -33,6 +33,7 @@ pub enum Kernel {
     MatMul(MatMul),
     GatherMatMul(GatherMatMul),
     Convolve(Box<Convolve>),
+    WithEpilogue(Box<crate::epilogue::WithEpilogue>),
     Gather(Gather),
     Scatter(Scatter),
     Scan(Scan),
@@ -198,7 +199,10 @@ pub struct MatMul {
     pub a: Access,
     pub b: Access,
     pub addend: Option<Addend>,
-    /// Contiguous, in the dtype of `a` and `b`.
+    /// Of `out` and `c`: that of `a` and `b`. If `a` is column-major and the target has a
+    /// [`crate::RowTiling`], it may be their accumulator's, and `c` may be `out` itself.
+    pub dtype: DType,
+    /// Contiguous.
     pub out: Arg,
 }
 
@@ -348,6 +352,10 @@ impl Kernel {
                 (n * k, batch * m.div_ceil(16))
             }
             Kernel::Convolve(convolve) => (1, convolve.work()),
+            Kernel::WithEpilogue(it) => {
+                let ops = element_count(&it.epilogue.dims).saturating_mul(it.epilogue.values.len());
+                return it.producer.work().saturating_add(ops as u64);
+            }
             Kernel::Gather(gather) => {
                 (element_count(&gather.index_shape), 32 + 8 * element_count(&gather.slice))
             }

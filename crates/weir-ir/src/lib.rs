@@ -8,6 +8,7 @@ pub mod convolution;
 pub mod custom;
 mod describe;
 mod dtype;
+pub mod epilogue;
 mod error;
 pub mod kernel;
 pub mod launcher;
@@ -26,4 +27,4 @@ pub use op::{BinaryOp, ReduceOp, ScanOp, ScatterOp, UnaryOp, random_word, threef
 pub use prim::{Guard, Prim};
 pub use scalar::Scalar;
 pub use shape::{Shape, Strides};
-pub use target::Target;
+pub use target::{RowTiling, Target};

@@ -154,7 +154,7 @@ pub enum Guard {
 }
 
 impl Prim {
-    /// Its result is stored whatever comes next, so a cut after it costs no fusion.
+    /// Its result is seldom fused with what comes next, so a cut after it costs little.
     pub fn is_matmul(&self) -> bool {
         matches!(self, Prim::MatMul | Prim::AddMM { .. } | Prim::GatherMatMul { .. })
     }

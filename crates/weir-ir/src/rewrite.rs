@@ -117,7 +117,8 @@ fn without_unused(mut fused: Fused) -> Fused {
     fused
 }
 
-fn renumber(op: &Op, ids: &[ValueId]) -> Op {
+/// The op, with `ids[id]` for each operand `id`.
+pub fn renumber(op: &Op, ids: &[ValueId]) -> Op {
     let new = |id: ValueId| ids[id as usize];
     match *op {
         Op::Scalar(_) | Op::Load(_) | Op::Coordinate(_) => op.clone(),

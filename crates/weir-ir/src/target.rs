@@ -1,8 +1,10 @@
 //! What a device can do, for those who record and plan its work.
 
+use crate::epilogue::WithEpilogue;
+
 /// A device's abilities. Each back end fills it in from what its driver reports, so nothing above
 /// the back ends asks which one is in use, or for a card's name.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 pub struct Target {
     /// Whether its memory is the host's, so that plain Rust reads an array without a transfer.
     pub is_host: bool,
@@ -22,8 +24,28 @@ pub struct Target {
     pub gather_in_scatter: bool,
     /// Whether they take [`crate::kernel::Scatter::sort`].
     pub shared_scatter_sort: bool,
+    /// Whether it runs such a kernel, and gains by it.
+    pub takes_epilogue: Option<fn(&WithEpilogue) -> bool>,
+    /// Without it, products are never tiled.
+    pub row_tiling: Option<RowTiling>,
     /// The largest `head_dim` and `value_dim` that its attention kernel takes.
     pub max_attention_head_dim: usize,
     /// The most keys, and the most [`crate::attention::Lengths::rows`], that it takes.
     pub max_attention_length: usize,
+}
+
+/// Which wide products, such as logits, are computed a few rows at a time. It bears on the order in
+/// which their weights' gradients are summed, so it never follows from the free memory.
+#[derive(Clone, Copy, Debug)]
+pub struct RowTiling {
+    /// The size of the smallest such product.
+    pub min_bytes: usize,
+    /// The most rows in a tile: a multiple of 512.
+    pub rows: usize,
+}
+
+impl RowTiling {
+    /// A product is wide if its rows are this many times as long as its left operand's. An MLP's
+    /// are not.
+    pub const MIN_ASPECT: usize = 6;
 }

@@ -7,6 +7,8 @@
 //! | simplify | `simplify/` | Peephole rewrites of the graph |
 //! | schedule | `schedule/` | Orders the nodes so that more of them fuse |
 //! | lower | `lower/`, `layout/`, `fuse/` | Makes each node a view, a fused op or a kernel of its own |
+//! | tile | `memory/tile_rows.rs` | Runs a very wide product and its readers a few rows at a time |
+//! | epilogue | `fuse/epilogue.rs` | Makes elementwise kernels the epilogues of products |
 //! | donate | `memory/donate.rs` | Writes results over dead operands, and elides copies |
 //! | place | `memory/` | Forms concurrent kernel groups, and gives each buffer its memory |
 //!
@@ -88,8 +90,14 @@ fn run_passes(
     let schedule = schedule::run(graph);
     print("schedule", &schedule);
 
-    let program = lower::run(&simplified, &schedule, target);
+    let mut program = lower::run(&simplified, &schedule, target);
     print("lower", &program);
+
+    memory::tile_rows(&mut program, target.row_tiling);
+    print("tile", &program);
+
+    fuse::attach_epilogues(&mut program, target);
+    print("epilogue", &program);
 
     let donated = memory::donate(program);
     print("donate", &donated);

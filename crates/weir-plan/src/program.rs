@@ -68,8 +68,9 @@ impl Buffer {
 }
 
 /// A kernel, and the buffers that it touches.
+#[derive(Clone)]
 pub(crate) struct Step {
-    /// Steps run in the order of their ticks.
+    /// Lowering puts the steps in the order of their ticks.
     pub tick: u32,
     pub kernel: Kernel,
     /// The nodes that it was made for.
@@ -83,6 +84,29 @@ pub(crate) struct Step {
     pub writes_faults: bool,
     /// Whether it reads fault slots, and so waits for all kernels before it.
     pub reads_faults: bool,
+}
+
+impl Step {
+    pub fn touches(&self, buffer: BufferId) -> bool {
+        self.reads.contains(&buffer) || self.writes.contains(&buffer)
+    }
+
+    /// Whether it must stay after a step that is before it.
+    pub fn depends_on(&self, earlier: &Step) -> bool {
+        earlier.writes.iter().any(|&buffer| self.touches(buffer))
+            || self.writes.iter().any(|buffer| earlier.reads.contains(buffer))
+            || self.reads_faults && earlier.writes_faults
+    }
+}
+
+impl Program {
+    /// The buffer that an address lies in.
+    pub fn buffer_at(&self, address: Arg) -> BufferId {
+        let ArgSource::Address(buffer, _) = self.args[address as usize] else {
+            unreachable!("argument {address} is no address")
+        };
+        buffer
+    }
 }
 
 impl fmt::Display for Program {

@@ -19,7 +19,7 @@ use weir_ir::Prim;
 const TRANSFORM_FACTOR: usize = 8;
 
 /// A read leaves a GPU idle until the next cut. So after a read the window is cut early, up to this
-/// many times, and the GPU works while the host records. These cuts follow a matmul, whose result is
+/// many times, and the GPU works while the host records. These cuts follow a matmul whose result is
 /// stored anyway, so they cost no fusion.
 const EARLY_CUTS: usize = 16;
 const EARLY_CUT_NODES: usize = 128;
@@ -130,6 +130,12 @@ impl Window {
             CUT_IS_DUE.store(true, Relaxed);
         }
     }
+}
+
+/// Whether a product is large and wider than its left operand. Such a one is likely to take an
+/// activation as its epilogue, or to be tiled, and then is never stored.
+pub(crate) fn widens_many_rows(operand: &[usize], product: &[usize]) -> bool {
+    product.last() > operand.last() && weir_ir::shape::element_count(product) >= 1 << 22
 }
 
 pub(crate) fn signature(prim: &Prim, rank: usize) -> u8 {

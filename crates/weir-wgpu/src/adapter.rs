@@ -95,6 +95,8 @@ impl Adapter {
                 sort_pass_per_byte: false,
                 gather_in_scatter: false,
                 shared_scatter_sort: false,
+                takes_epilogue: None,
+                row_tiling: None,
                 // Attention keeps whole rows of sums in registers, and counts positions in 32 bits.
                 max_attention_head_dim: 256,
                 max_attention_length: (1 << 29) - 1,

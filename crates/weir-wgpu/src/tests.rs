@@ -72,7 +72,17 @@ fn products() -> Vec<Kernel> {
     let plain = [[1, 64, 4096], [70, 30, 9], [2048, 2048, 64]].map(|[m, n, k]| {
         let addend = Some(Addend { c: dense(dtype, &[m, n]), alpha: 0, beta: 0 });
         let (a, b) = (dense(dtype, &[m, k]), dense(dtype, &[k, n]));
-        Kernel::MatMul(MatMul { batch: [][..].into(), m, n, k, a, b, addend, out: 2 })
+        Kernel::MatMul(MatMul {
+            batch: [][..].into(),
+            m,
+            n,
+            k,
+            dtype: a.dtype,
+            a,
+            b,
+            addend,
+            out: 2,
+        })
     });
     let quantized = Mode::ALL.map(|mode| {
         let scales = dense(if mode == Mode::Affine { dtype } else { DType::U8 }, &[5, 8]);

@@ -76,7 +76,17 @@ fn random_products_match_the_reference() {
         let addend =
             (beta != 0.0).then(|| Addend { c, alpha: alpha.to_bits(), beta: beta.to_bits() });
         let out = memory.array(dtype, &dims, &contiguous_strides(&dims));
-        let kernel = MatMul { batch: [batch][..].into(), m, n, k, a, b, addend, out: out.address };
+        let kernel = MatMul {
+            batch: [batch][..].into(),
+            m,
+            n,
+            k,
+            dtype: a.dtype,
+            a,
+            b,
+            addend,
+            out: out.address,
+        };
         memory.run(Kernel::MatMul(kernel.clone()));
         let results = memory.read(&out, &dims);
         // Of a large result, a spread of elements is checked.

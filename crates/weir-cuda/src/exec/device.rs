@@ -8,7 +8,7 @@ use crate::exec::program::Commands;
 use crate::jit::compiler::Compiler;
 use crate::jit::functions::{Function, Functions};
 use crate::kernels::{Body, Source};
-use crate::lower::{FftBatch, Gemm, Libraries, LibraryCall, SolverBatch};
+use crate::lower::{FftBatch, Gemm, Libraries, LibraryCall, SolverBatch, takes_epilogue};
 use crate::vendor::cublas::Cublas;
 use crate::vendor::cudnn::Convolutions;
 use crate::vendor::cufft::FftPlans;
@@ -77,6 +77,15 @@ impl Device {
                     sort_pass_per_byte: true,
                     gather_in_scatter: true,
                     shared_scatter_sort: true,
+                    takes_epilogue: (gpu.abilities.has_wgmma()
+                        && crate::lower::x("EPILOGUE", 1) == 1)
+                        .then_some(takes_epilogue),
+                    // Tiles cost a few percent of the products' time, so small logits stay whole.
+                    row_tiling: Some(weir_ir::RowTiling {
+                        min_bytes: (1usize << (gpu.memory()? / 64).ilog2().min(30))
+                            * crate::lower::x("WHOLE", 1),
+                        rows: 2048,
+                    }),
                     // Attention keeps whole rows of sums in registers, and counts positions in 32 bits.
                     max_attention_head_dim: 256,
                     max_attention_length: (1 << 29) - 1,

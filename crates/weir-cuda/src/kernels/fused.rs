@@ -62,6 +62,29 @@ fn pack_call(method: &str, access: &VectorAccess) -> String {
     }
 }
 
+/// An elementwise op that gives `dtype`, on its operands' expressions and dtypes.
+pub(super) fn expression(op: &Op, dtype: DType, operands: &[(String, DType)]) -> String {
+    let (ty, operand) = (type_name(dtype), |index: usize| operands[index].0.as_str());
+    let widened: Vec<_> = operands.iter().map(|(value, _)| format!("widen({value})")).collect();
+    let widened = widened.join(", ");
+    match op {
+        Op::Unary(op, _) => format!("narrow<{ty}>(op::{op:?}({widened}))"),
+        Op::Binary(op @ (BinaryOp::Add | BinaryOp::Sub | BinaryOp::Mul), ..)
+            if dtype == DType::BF16 =>
+        {
+            format!("brain::{op:?}({}, {})", operand(0), operand(1))
+        }
+        Op::Binary(op, ..) => format!("narrow<{ty}>(op::{op:?}({widened}))"),
+        Op::Select(..) => format!("{} ? {} : {}", operand(0), operand(1), operand(2)),
+        Op::RandomWord(..) => format!("op::RandomWord({widened})"),
+        Op::Cast(_) => format!("cast<{ty}>({})", operand(0)),
+        Op::Bitcast(_) => format!("from_bits<{ty}>(to_bits({}))", operand(0)),
+        Op::Scalar(_) | Op::Load(_) | Op::Coordinate(_) | Op::Reduce(..) => {
+            unreachable!("{op:?} is not elementwise")
+        }
+    }
+}
+
 impl Renderer for Cuda {
     fn bind(&mut self, _name: &str, operand: KernelParam) -> Binding {
         let (base, strides) = match operand {
@@ -150,25 +173,7 @@ impl Renderer for Cuda {
     }
 
     fn apply(&self, op: &Op, dtype: DType, operands: &[(String, DType)]) -> String {
-        let (ty, operand) = (type_name(dtype), |index: usize| operands[index].0.as_str());
-        let widened: Vec<_> = operands.iter().map(|(value, _)| format!("widen({value})")).collect();
-        let widened = widened.join(", ");
-        match op {
-            Op::Unary(op, _) => format!("narrow<{ty}>(op::{op:?}({widened}))"),
-            Op::Binary(op @ (BinaryOp::Add | BinaryOp::Sub | BinaryOp::Mul), ..)
-                if dtype == DType::BF16 =>
-            {
-                format!("brain::{op:?}({}, {})", operand(0), operand(1))
-            }
-            Op::Binary(op, ..) => format!("narrow<{ty}>(op::{op:?}({widened}))"),
-            Op::Select(..) => self.select(operand(0), operand(1), operand(2)),
-            Op::RandomWord(..) => format!("op::RandomWord({widened})"),
-            Op::Cast(_) => format!("cast<{ty}>({})", operand(0)),
-            Op::Bitcast(_) => format!("from_bits<{ty}>(to_bits({}))", operand(0)),
-            Op::Scalar(_) | Op::Load(_) | Op::Coordinate(_) | Op::Reduce(..) => {
-                unreachable!("{op:?} is not elementwise")
-            }
-        }
+        expression(op, dtype, operands)
     }
 
     fn identity(&self, op: ReduceOp, dtype: DType) -> String {

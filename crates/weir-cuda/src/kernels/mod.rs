@@ -1,5 +1,6 @@
 //! CUDA source: the identity of a kernel's code, from which its text follows.
 
+mod epilogue;
 mod fused;
 
 pub use fused::{ANY_STRIDE, FusedSource};
@@ -8,6 +9,7 @@ use std::ffi::CStr;
 use std::sync::Arc;
 use weir_ir::DType;
 use weir_ir::custom::{Code, Text};
+use weir_ir::kernel::Fused;
 
 /// Names one compiled function. It holds no size or stride, so one function serves many launches.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -34,6 +36,12 @@ pub enum Body {
         file: File,
         instance: String,
         resident: u32,
+    },
+    /// `gemm_wgmma` for this type of GEMM, in clusters of so many blocks. See `epilogue.rs`.
+    WithEpilogue {
+        gemm: String,
+        cluster: u32,
+        epilogue: Fused,
     },
     /// A user's function, which has parameters of its own.
     Custom(Arc<Code>),
@@ -63,12 +71,12 @@ const PRELUDE: &str = concat!(
 
 /// A file of `matmul/`, after the headers that they share.
 macro_rules! product_file {
-    ($name:literal) => {
+    ($($name:literal),*) => {
         concat!(
             include_str!("mma.cuh"),
             include_str!("matmul/weights.cuh"),
             include_str!("matmul/product.cuh"),
-            include_str!($name),
+            $(include_str!($name)),*
         )
     };
 }
@@ -103,6 +111,7 @@ impl Source {
         let kind = match &self.body {
             Body::Custom(code) => return code.name.clone(),
             Body::Fused(fused) => fused.name(),
+            Body::WithEpilogue { .. } => "gemm_wgmma",
             Body::Template(_, instance) | Body::Persistent { instance, .. } => {
                 instance.split('<').next().unwrap_or_default()
             }
@@ -124,6 +133,7 @@ impl Source {
 
     pub fn text(&self) -> String {
         let after_waiting = |body| format!("const DependentLaunch launch(flags);\n{body}");
+        let (mut definitions, mut attributes) = (String::new(), String::new());
         let (templates, bounds, body) = match &self.body {
             Body::Custom(code) => {
                 return match &code.text {
@@ -141,12 +151,20 @@ impl Source {
                 format!(", {resident}"),
                 format!("{instance}(Args{{args}}, flags);\n"),
             ),
+            Body::WithEpilogue { gemm, cluster, epilogue } => {
+                definitions = epilogue::definition(epilogue);
+                if *cluster > 1 {
+                    attributes = format!(" __cluster_dims__({cluster}, 1, 1)");
+                }
+                let body = format!("gemm_wgmma<{gemm}, FusedEpilogue>(Args{{args}}, flags);\n");
+                (product_file!("tma.cuh", "matmul/gemm_wgmma.cu"), ", 1".into(), body)
+            }
         };
         let (name, Source { args, alignment, threads, .. }) = (self.name(), self);
         format!(
-            "constexpr int THREADS = {threads};\n{PRELUDE}{templates}\n\
+            "constexpr int THREADS = {threads};\n{PRELUDE}{templates}{definitions}\n\
              struct alignas({alignment}) Arguments {{ u64 args[{args}], launch_flags; }};\n\
-             extern \"C\" __global__ void __launch_bounds__(THREADS{bounds})\n\
+             extern \"C\" __global__ void __launch_bounds__(THREADS{bounds}){attributes}\n\
              {name}(const __grid_constant__ Arguments arguments) {{\n\
              const u64 *args = arguments.args, flags = arguments.launch_flags;\n\
              {body}}}\n"

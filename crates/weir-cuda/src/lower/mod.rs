@@ -19,7 +19,7 @@ pub mod tensor_map;
 pub use custom::KernelNode;
 pub use factors::{Routine, SolverBatch};
 pub use linalg::FftBatch;
-pub use matmul::{Choice, Gemm, MatrixLayout};
+pub use matmul::{Choice, Gemm, MatrixLayout, takes_epilogue, x};
 pub use weir_gpu::Grid;
 
 use crate::driver::abilities::Abilities;
@@ -158,6 +158,7 @@ impl<'a> Lowering<'a> {
             Kernel::MatMul(matmul) => self.matmul(matmul)?,
             Kernel::GatherMatMul(gemm) => self.gather_matmul(&gemm)?,
             Kernel::Convolve(convolve) => self.convolve(&convolve)?,
+            Kernel::WithEpilogue(kernel) => self.gemm_wgmma(*kernel),
             Kernel::Gather(gather) => self.gather(&gather),
             Kernel::Scatter(scatter) => self.scatter(&scatter)?,
             Kernel::Attention(attention) => self.attention(&attention),
@@ -206,7 +207,7 @@ impl<'a> Lowering<'a> {
     ) {
         arguments.fix_constants(&self.constants);
         let threads = match body {
-            Body::Persistent { .. } => grid.threads[0] as u32,
+            Body::Persistent { .. } | Body::WithEpilogue { .. } => grid.threads[0] as u32,
             _ => launch_bound(grid),
         };
         let alignment = arguments.pad();

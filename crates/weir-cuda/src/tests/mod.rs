@@ -139,7 +139,8 @@ fn bf16x6_is_chosen_by_what_the_driver_reports() {
         let dtype = weir_ir::DType::F32;
         let a = Access { address: 1, dtype, strides: [side as isize, 1][..].into() };
         let (batch, b, addend) = (Default::default(), a.clone(), None);
-        let matmul = MatMul { batch, m: side, n: side, k: side, a, b, addend, out: 2 };
+        let matmul =
+            MatMul { batch, m: side, n: side, k: side, dtype: a.dtype, a, b, addend, out: 2 };
         sources(abilities, vec![Kernel::MatMul(matmul)])[0].name()
     };
     assert_eq!(kernel(HOPPER, 4096), "weir_gemm_bf16x6");

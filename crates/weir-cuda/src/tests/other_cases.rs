@@ -37,7 +37,17 @@ pub fn product(case: &mut Case, batch: &[usize], [m, n, k]: [usize; 3], dtype: D
     // TF32 would be a hundred times outside this.
     let tolerance = if dtype.size() == 2 { (1.0, 0.1) } else { (32.0, (k as f64).sqrt()) };
     let out = case.output("product", &dims, dtype, tolerance).address;
-    case.kernels.push(Kernel::MatMul(MatMul { batch: batch.into(), m, n, k, a, b, addend, out }));
+    case.kernels.push(Kernel::MatMul(MatMul {
+        batch: batch.into(),
+        m,
+        n,
+        k,
+        dtype: a.dtype,
+        a,
+        b,
+        addend,
+        out,
+    }));
 }
 
 /// With `faulty`, the one value `length` is out of range.

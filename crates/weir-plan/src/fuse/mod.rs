@@ -11,6 +11,7 @@
 
 mod builder;
 mod emit;
+mod epilogue;
 mod group;
 mod in_place;
 mod loop_order;
@@ -18,4 +19,5 @@ mod rematerialize;
 mod rules;
 
 pub(crate) use builder::Builder;
+pub(crate) use epilogue::attach_epilogues;
 pub(crate) use group::FusedOp;

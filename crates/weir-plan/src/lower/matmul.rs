@@ -31,7 +31,7 @@ impl Builder {
             beta,
         });
         let (result, out) = self.output(shape, dtype);
-        let matmul = MatMul { batch: batch.into(), m, n, k, a, b, addend, out };
+        let matmul = MatMul { batch: batch.into(), m, n, k, a, b, addend, dtype, out };
         self.add_step(Kernel::MatMul(matmul), operands.iter().chain(c), &result);
         result
     }

@@ -5,9 +5,11 @@ mod donate;
 mod free_ranges;
 pub(crate) mod rematerialize;
 mod scratch;
+mod tile_rows;
 
 pub(crate) use donate::donate;
 pub use free_ranges::FreeRanges;
+pub(crate) use tile_rows::tile_rows;
 
 use crate::graph::NodeId;
 use crate::layout::BufferId;

@@ -26,6 +26,8 @@ const GPU: Target = Target {
     sort_pass_per_byte: true,
     gather_in_scatter: true,
     shared_scatter_sort: true,
+    takes_epilogue: None,
+    row_tiling: None,
     max_attention_head_dim: 256,
     max_attention_length: 1 << 20,
 };

@@ -67,7 +67,8 @@ impl Value {
             }
             _ => NodeKind::Ordinary,
         };
-        let is_matmul = matches!(&action, Action::Prim(prim, _) if prim.is_matmul());
+        let ends_fusion = matches!(&action, Action::Prim(prim, _) if prim.is_matmul())
+            && !window::widens_many_rows(&inputs[0].shape, &shape);
         let signature = match &action {
             Action::Prim(prim, _) if kind == NodeKind::Ordinary => {
                 window::signature(prim, shape.len())
@@ -81,7 +82,7 @@ impl Value {
             kind,
             NodeState::Pending(Work { action, inputs, device, owner }),
         ));
-        window::add(&node, signature, is_matmul && device == Device::Gpu, is_update);
+        window::add(&node, signature, ends_fusion && device == Device::Gpu, is_update);
         Value(node)
     }
 

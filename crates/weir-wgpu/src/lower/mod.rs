@@ -72,7 +72,9 @@ impl Lowering {
             Kernel::Scan(scan) => self.scan(&scan),
             Kernel::Sort(sort) => self.sort(&sort),
             Kernel::Search(search) => self.search(&search),
-            Kernel::Custom(_) | Kernel::Linalg(_) => Err(weir_ir::backend::needs_gpu()),
+            Kernel::Custom(_) | Kernel::Linalg(_) | Kernel::WithEpilogue(_) => {
+                Err(weir_ir::backend::needs_gpu())
+            }
         }
     }
 

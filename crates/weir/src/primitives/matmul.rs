@@ -4,7 +4,7 @@ use super::{Cotangents, align_batches, each_wanted, sum_over_tangents};
 use crate::ops::{self, matmul, matrix_transpose};
 use crate::primitive::{Primitive, Saved};
 use crate::{Array, Result};
-use weir_ir::Prim;
+use weir_ir::{Prim, RowTiling};
 
 /// `a @ b` of two inputs, or `alpha * (a @ b) + beta * c` of three. All have one inexact dtype,
 /// `a` and `b` have at least two axes, and `c` broadcasts to the product.
@@ -34,6 +34,13 @@ impl MatMul {
     }
 }
 
+/// Whether the addend is the bias of a product as wide as logits are. Its gradient is then a product
+/// too, which the planner can sum a few rows at a time, as it cannot a reduction.
+fn is_wide_bias(inputs: &[Array]) -> bool {
+    let (&[rows, k], &[_, n]) = (inputs[0].shape(), inputs[1].shape()) else { return false };
+    inputs[2].shape() == [n] && rows.min(n) >= 1024 && n >= RowTiling::MIN_ASPECT * k
+}
+
 fn hermitian(a: &Array) -> Result<Array> {
     matrix_transpose(&ops::conjugate(a)?)
 }
@@ -55,6 +62,13 @@ impl Primitive for MatMul {
         each_wanted(wanted, |index| match index {
             0 => self.scaled(cotangent, &hermitian(b)?, saved.is_transpose[0]),
             1 => self.scaled(&hermitian(a)?, cotangent, saved.is_transpose[1]),
+            _ if self.beta == 1.0 && is_wide_bias(&saved.inputs) => {
+                let ones = ops::ones(&[a.shape()[0], 1], cotangent.dtype())?;
+                ops::reshape_to(
+                    &matmul(&matrix_transpose(cotangent)?, &ones)?,
+                    saved.inputs[2].shape(),
+                )
+            }
             _ => self.addend(cotangent),
         })
     }

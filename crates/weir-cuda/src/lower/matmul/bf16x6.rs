@@ -44,7 +44,7 @@ impl Lowering<'_> {
     }
 
     pub(super) fn gemm_bf16x6(&mut self, matmul: &MatMul, side: usize) {
-        let MatMul { batch, m, n, k, a, b, addend, out } = matmul;
+        let MatMul { batch, m, n, k, a, b, addend, out, .. } = matmul;
         let ([a_m, a_k], [b_k, b_n]) = (matrix_strides(a), matrix_strides(b));
         let (a_k_major, b_k_major) = (a_k == 1, b_n != 1);
         // Without an addend, the kernel ignores these.

@@ -34,7 +34,7 @@ impl Lowering<'_> {
         if transposed {
             b.strides.swap(0, 1);
         }
-        let mut matmul = MatMul { batch: Shape::new(), m, n, k, a, b, addend: None, out };
+        let mut matmul = MatMul { batch: Shape::new(), m, n, k, a, b, addend: None, dtype, out };
         if !mma::suits_library(&matmul, self.abilities) {
             return Ok(false);
         }

@@ -76,6 +76,8 @@ impl MatrixLayout {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Gemm {
     pub dtype: DType,
+    /// Of `c` and `out`.
+    pub out_dtype: DType,
     pub batch: usize,
     pub a: MatrixLayout,
     pub b: MatrixLayout,
@@ -149,6 +151,7 @@ impl Lowering<'_> {
         let result = MatrixLayout::new(m, n, false);
         let gemm = Gemm {
             dtype,
+            out_dtype: matmul.dtype,
             batch: element_count(batch),
             a,
             b,

@@ -7,7 +7,7 @@
 //! | --- | --- | --- |
 //! | Tiny or very thin dense weights | A reduction's | Fused |
 //! | Float64 and complex | The library's | One cuBLASLt algorithm for all batches |
-//! | 16-bit floats on tensor cores | One chain of MMAs | `gemm_mma`; on Hopper also cuBLASLt |
+//! | 16-bit floats on tensor cores | One chain of MMAs | `gemm_mma`; on Hopper also cuBLASLt, and `gemm_wgmma` with an epilogue |
 //! | Dense float32 on Hopper | Runs of BF16x6 | `gemm_bf16x6`, `gemm_bf16x6_small` |
 //! | The rest | Runs of FMAs | `gemv_fma`, `gemm_fma` |
 //!
@@ -23,9 +23,11 @@ mod mma;
 mod product;
 mod reduction;
 mod tiling;
+mod wgmma;
 
 pub use library::{Choice, Gemm, MatrixLayout};
 pub(super) use mma::Siblings;
+pub use wgmma::{takes_epilogue, x};
 
 use super::Lowering;
 use product::Product;

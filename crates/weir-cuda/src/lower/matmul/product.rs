@@ -43,7 +43,7 @@ pub(super) struct Tile {
 
 impl Product {
     pub fn dense(
-        &MatMul { ref batch, m, n, k, ref a, ref b, ref addend, out }: &MatMul,
+        &MatMul { ref batch, m, n, k, ref a, ref b, ref addend, out, .. }: &MatMul,
     ) -> Product {
         let [b_k, b_n] = matrix_strides(b);
         let c = addend.as_ref().map_or(a, |addend| &addend.c);

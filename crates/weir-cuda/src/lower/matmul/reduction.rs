@@ -109,7 +109,7 @@ impl Lowering<'_> {
             });
             total = builder.push(Op::Binary(BinaryOp::Add, scaled, c), wide, Level::Row);
         }
-        let result = builder.cast(total, a.dtype);
+        let result = builder.cast(total, axes.matmul.dtype);
         let batches: Shape = batch.iter().copied().chain([m * n]).collect();
         let strides = axes.arrange(&contiguous_strides(&batches), [n as isize, 1, 0]);
         builder.store(result, out, strides, Level::Row);
