@@ -21,7 +21,13 @@ fn launches(abilities: Abilities) -> Vec<(Source, Grid)> {
     });
     let commands = [abilities.multiprocessors, 2].into_iter().flat_map(|multiprocessors| {
         let mut lowering = Lowering::new(Abilities { multiprocessors, ..abilities }, &NoLibraries);
-        KERNELS.iter().try_for_each(|kernel| lowering.kernel(kernel.clone())).unwrap();
+        let applies =
+            |it: &&Kernel| abilities.has_wgmma() || !matches!(it, Kernel::WithEpilogue(_));
+        KERNELS
+            .iter()
+            .filter(applies)
+            .try_for_each(|kernel| lowering.kernel(kernel.clone()))
+            .unwrap();
         lowering.commands
     });
     let launches = commands.filter_map(|command| match command.action {
@@ -34,6 +40,7 @@ fn launches(abilities: Abilities) -> Vec<(Source, Grid)> {
 fn label(source: &Source) -> String {
     match &source.body {
         Body::Template(_, instance) | Body::Persistent { instance, .. } => instance.clone(),
+        Body::WithEpilogue { gemm, .. } => gemm.clone(),
         _ => source.name(),
     }
 }

@@ -7,6 +7,7 @@ mod attention_cases;
 mod case;
 mod convolution_cases;
 mod device;
+mod epilogue_cases;
 mod fused_cases;
 mod gather_matmul_cases;
 mod other_cases;
@@ -218,6 +219,7 @@ macro_rules! families {
 families! {
     attention_cases::attention, compiling 4;
     convolution_cases::convolutions, compiling 1;
+    epilogue_cases::epilogues, compiling 3;
     fused_cases::ops, compiling usize::MAX;
     fused_cases::elementwise, compiling 4;
     fused_cases::plain_reductions, compiling 2;

@@ -1,0 +1,59 @@
+//! Cases for products with an epilogue.
+
+use super::Suite;
+use super::case::{Case, Fill};
+use super::fused_cases::Draft;
+use weir_ir::DType::{self, *};
+use weir_ir::epilogue::WithEpilogue;
+use weir_ir::kernel::{Addend, Kernel, Level, MatMul, Op};
+use weir_ir::{BinaryOp, UnaryOp};
+
+fn product(case: &mut Case, [m, n, k]: [usize; 3], dtype: DType, is_linear: bool) -> Kernel {
+    let a = case.contiguous(&[m, k], dtype, Fill::Plain);
+    let mut b = case.contiguous(&if is_linear { [n, k] } else { [k, n] }, dtype, Fill::Plain);
+    let addend = is_linear.then(|| {
+        b.strides.swap(0, 1);
+        let (c, one) = (case.input(&[1, n], dtype, Fill::Plain), 1f64.to_bits());
+        Addend { c, alpha: one, beta: one }
+    });
+    let (batch, out) = (Default::default(), case.scalar(0));
+    Kernel::MatMul(MatMul { batch, m, n, k, a, b, addend, dtype, out })
+}
+
+/// It has each kind of operand, and two results.
+fn with_epilogue(case: &mut Case, producer: Kernel) {
+    let matrix = producer.result_matrix().unwrap();
+    let ([m, n], dtype) = (matrix.dims, matrix.dtype);
+    let loads = [[m, n], [1, n], [m, 1]].map(|dims| case.input(&dims, dtype, Fill::Plain));
+    let factor = case.scalar(1e-6f32.to_bits().into());
+    let mut draft = Draft::elementwise(case, &matrix.dims);
+    let mut sum = draft.load(matrix.access());
+    draft.store(sum, Level::Element, (1.0, 0.1));
+    for from in loads {
+        let term = draft.load(from);
+        sum = draft.binary(BinaryOp::Add, sum, term);
+    }
+    let place = draft.push(Op::Coordinate(matrix.access().strides), I32);
+    let [place, sum] = [place, sum].map(|value| draft.push(Op::Cast(value), F32));
+    let factor = draft.push(Op::Scalar(factor), F32);
+    let (place, gate) =
+        (draft.binary(BinaryOp::Mul, place, factor), draft.push(Op::Unary(UnaryOp::Erf, sum), F32));
+    let result = draft.binary(BinaryOp::Add, gate, place);
+    draft.store(result, Level::Element, (3e5, 1.0));
+    draft.finish();
+    let Some(Kernel::Fused(epilogue)) = case.kernels.pop() else { unreachable!() };
+    case.kernels.push(Kernel::WithEpilogue(Box::new(WithEpilogue { producer, epilogue })));
+}
+
+pub fn epilogues(suite: &mut Suite) {
+    for (sizes, dtype, is_linear) in [
+        ([700, 1024, 208], BF16, true),
+        ([130, 376, 64], BF16, false),
+        ([300, 72, 400], F16, false),
+    ] {
+        suite.add(format!("{dtype} {sizes:?} with an epilogue"), move |case| {
+            let producer = product(case, sizes, dtype, is_linear);
+            with_epilogue(case, producer);
+        });
+    }
+}
