@@ -3,7 +3,8 @@
 
 use crate::DType;
 use crate::convolution::Role;
-use crate::kernel::{Access, Arg, Fused, Kernel, MatMul, Op};
+use crate::kernel::{Access, Arg, Fused, Kernel, Level, MatMul, Op};
+use crate::rewrite::Builder;
 use crate::shape::element_count;
 
 /// It gives the bits of `producer` followed by `epilogue`.
@@ -20,6 +21,15 @@ pub struct WithEpilogue {
 }
 
 impl WithEpilogue {
+    /// With the epilogue that only stores the result, if the kernel could take one.
+    pub fn plain(producer: Kernel) -> Option<WithEpilogue> {
+        let matrix = producer.result_matrix()?;
+        let mut builder = Builder::new(matrix.dims[..].into(), 2..2);
+        let product = builder.load(matrix.access(), Level::Element);
+        builder.store(product, matrix.address, matrix.access().strides, Level::Element);
+        Some(WithEpilogue { producer, epilogue: builder.0 })
+    }
+
     /// What the epilogue loads, besides the product.
     pub fn loads(&self) -> impl Iterator<Item = &Access> {
         self.epilogue.values[1..].iter().filter_map(|value| match &value.op {

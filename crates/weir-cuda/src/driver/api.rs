@@ -125,6 +125,13 @@ api! {
         interleave: CUtensorMapInterleave, swizzle: CUtensorMapSwizzle,
         promotion: CUtensorMapL2promotion, fill: CUtensorMapFloatOOBfill
     );
+    cuTensorMapEncodeIm2col(
+        map: *mut CUtensorMap, dtype: CUtensorMapDataType, rank: u32, address: *mut c_void,
+        lengths: *const u64, strides: *const u64, lower: *const c_int, upper: *const c_int,
+        channels: u32, pixels: u32, steps: *const u32, interleave: CUtensorMapInterleave,
+        swizzle: CUtensorMapSwizzle, promotion: CUtensorMapL2promotion,
+        fill: CUtensorMapFloatOOBfill
+    );
 
     cuStreamCreate(stream: *mut CUstream, flags: c_uint);
     cuStreamSynchronize(stream: CUstream);

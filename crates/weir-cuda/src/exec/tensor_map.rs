@@ -6,7 +6,7 @@ use crate::driver::api::output;
 use crate::driver::context::{Current, Stream};
 use crate::exec::realign::staging_bytes;
 use crate::lower::arguments::{Arguments, BoundMap, Table};
-use crate::lower::tensor_map::TensorMap;
+use crate::lower::tensor_map::{Im2col, TensorMap};
 use cudarc::driver::sys::{
     CUtensorMapDataType, CUtensorMapFloatOOBfill, CUtensorMapInterleave, CUtensorMapL2promotion,
     CUtensorMapSwizzle,
@@ -49,24 +49,46 @@ fn encode(driver: &Current, map: &TensorMap, address: Address) -> Result<[u64; T
         64 => CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_64B,
         _ => CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
     };
+    let (rank, lengths, strides) = (map.axes.len() as u32, lengths.as_ptr(), strides[1..].as_ptr());
+    let interleave = CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE;
+    let promotion = CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
+    let fill = CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE;
     // SAFETY: each list has an entry for each axis, and the strides leave out the first. The call
     // writes through its first argument, and does not touch the array.
     let encoded = unsafe {
-        output(|out| {
-            driver.cuTensorMapEncodeTiled(
+        output(|out| match map.im2col {
+            None => driver.cuTensorMapEncodeTiled(
                 out,
                 dtype,
-                map.axes.len() as u32,
+                rank,
                 address as _,
-                lengths.as_ptr(),
-                strides[1..].as_ptr(),
+                lengths,
+                strides,
                 tile.as_ptr(),
                 [1; 5].as_ptr(),
-                CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
+                interleave,
                 swizzle,
-                CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-            )
+                promotion,
+                fill,
+            ),
+            Some(Im2col { pixels, corners: [lower, upper], strides: [across, down] }) => driver
+                .cuTensorMapEncodeIm2col(
+                    out,
+                    dtype,
+                    rank,
+                    address as _,
+                    lengths,
+                    strides,
+                    lower.as_ptr(),
+                    upper.as_ptr(),
+                    tile[0],
+                    pixels as u32,
+                    [1, across, down, 1].as_ptr(),
+                    interleave,
+                    swizzle,
+                    promotion,
+                    fill,
+                ),
         })
     };
     Ok(encoded?.opaque)

@@ -15,12 +15,14 @@ mod matmul;
 mod scan;
 mod sort;
 pub mod tensor_map;
+mod wgmma;
 
 pub use custom::KernelNode;
 pub use factors::{Routine, SolverBatch};
 pub use linalg::FftBatch;
-pub use matmul::{Choice, Gemm, MatrixLayout, takes_epilogue, x};
+pub use matmul::{Choice, Gemm, MatrixLayout};
 pub use weir_gpu::Grid;
+pub use wgmma::{takes_epilogue, x};
 
 use crate::driver::abilities::Abilities;
 use crate::driver::context::Stream;

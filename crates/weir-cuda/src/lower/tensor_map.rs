@@ -26,11 +26,39 @@ pub struct TensorMap {
     pub axes: Vec<Axis>,
     /// If so, no other array that the kernel writes lies between its elements.
     pub is_written: bool,
+    pub im2col: Option<Im2col>,
+}
+
+/// For images with four axes: a tile is some channels of the pixels that one tap of a convolution
+/// meets. Each list has the width first.
+#[derive(Clone, Copy, Debug)]
+pub struct Im2col {
+    pub pixels: usize,
+    /// How far the first tap's first pixel lies from the image's first, and its last from the last.
+    /// Each fits an `i8`.
+    pub corners: [[i32; 2]; 2],
+    /// The convolution's, at most 8.
+    pub strides: [u32; 2],
 }
 
 impl TensorMap {
     /// Its size among a kernel's arguments.
     pub const WORDS: usize = 16;
+
+    /// A matrix of 16-bit floats that is read in tiles of 64 columns.
+    pub fn of_matrix(
+        address: Arg,
+        dtype: DType,
+        [rows, columns]: [usize; 2],
+        stride: usize,
+        tile_rows: usize,
+    ) -> TensorMap {
+        let axes = vec![
+            Axis { length: columns, stride: 1, tile: 64 },
+            Axis { length: rows, stride, tile: tile_rows },
+        ];
+        TensorMap { address, dtype, axes, is_written: false, im2col: None }
+    }
 
     pub fn takes_stride(stride: isize, dtype: DType) -> bool {
         let bytes = stride * dtype.size() as isize;

@@ -4,6 +4,7 @@ use super::Suite;
 use super::case::{Case, Fill};
 use super::fused_cases::Draft;
 use weir_ir::DType::{self, *};
+use weir_ir::convolution::{Axis, Convolution, Convolve, Role};
 use weir_ir::epilogue::WithEpilogue;
 use weir_ir::kernel::{Addend, Kernel, Level, MatMul, Op};
 use weir_ir::{BinaryOp, UnaryOp};
@@ -18,6 +19,18 @@ fn product(case: &mut Case, [m, n, k]: [usize; 3], dtype: DType, is_linear: bool
     });
     let (batch, out) = (Default::default(), case.scalar(0));
     Kernel::MatMul(MatMul { batch, m, n, k, a, b, addend, dtype, out })
+}
+
+fn convolution(case: &mut Case, result: Role) -> Kernel {
+    let down = Axis { input: 11, output: 9, taps: 3, stride: 1, dilation: 2, padding: 1 };
+    let across = Axis { input: 14, output: 17, taps: 2, stride: 1, dilation: 1, padding: 2 };
+    let axes = [Axis::UNIT, down, across];
+    let convolution =
+        Convolution { result, batch: 3, groups: 1, channels: 64, features: 128, rank: 2, axes };
+    let operands = result
+        .operands()
+        .map(|it| case.contiguous(&convolution.shape(it), BF16, Fill::Plain).address);
+    Kernel::Convolve(Box::new(Convolve { convolution, dtype: BF16, operands, out: case.scalar(0) }))
 }
 
 /// It has each kind of operand, and two results.
@@ -53,6 +66,12 @@ pub fn epilogues(suite: &mut Suite) {
     ] {
         suite.add(format!("{dtype} {sizes:?} with an epilogue"), move |case| {
             let producer = product(case, sizes, dtype, is_linear);
+            with_epilogue(case, producer);
+        });
+    }
+    for result in [Role::Output, Role::Input] {
+        suite.add(format!("a convolution's {result:?} with an epilogue"), move |case| {
+            let producer = convolution(case, result);
             with_epilogue(case, producer);
         });
     }

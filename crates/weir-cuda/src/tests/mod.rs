@@ -219,7 +219,7 @@ macro_rules! families {
 families! {
     attention_cases::attention, compiling 4;
     convolution_cases::convolutions, compiling 1;
-    epilogue_cases::epilogues, compiling 3;
+    epilogue_cases::epilogues, compiling 5;
     fused_cases::ops, compiling usize::MAX;
     fused_cases::elementwise, compiling 4;
     fused_cases::plain_reductions, compiling 2;

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use weir_ir::Target;
 use weir_ir::epilogue::{ResultMatrix, WithEpilogue};
 use weir_ir::kernel::{Access, Fused, Kernel, Level, Op, Store, Value, ValueId};
-use weir_ir::rewrite::{Builder, all_strides, is_reduction, renumber};
+use weir_ir::rewrite::{all_strides, is_reduction, renumber};
 use weir_ir::shape::element_count;
 
 /// How many steps may lie between the two. Results that are made early take memory for longer.
@@ -116,7 +116,7 @@ fn merge(
     }
     let mut kernel = match &producer.kernel {
         Kernel::WithEpilogue(kernel) => (**kernel).clone(),
-        other => WithEpilogue { producer: other.clone(), epilogue: plain_store(matrix) },
+        other => WithEpilogue::plain(other.clone())?,
     };
     // The loads of an epilogue follow its producer's operands among the step's reads.
     let operands = &producer.reads[..producer.reads.len() - kernel.loads().count()];
@@ -168,12 +168,4 @@ fn merge(
 fn is_same(a: &Access, b: &Access, matrix: ResultMatrix) -> bool {
     let agree = |dim: usize| matrix.dims[dim] == 1 || a.strides[dim] == b.strides[dim];
     a.address == b.address && agree(0) && agree(1)
-}
-
-/// The epilogue that does what the producer does alone.
-fn plain_store(matrix: ResultMatrix) -> Fused {
-    let mut builder = Builder::new(matrix.dims[..].into(), 2..2);
-    let product = builder.load(matrix.access(), Level::Element);
-    builder.store(product, matrix.address, matrix.access().strides, Level::Element);
-    builder.0
 }

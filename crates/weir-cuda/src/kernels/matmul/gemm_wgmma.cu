@@ -43,18 +43,73 @@ template <class T> INLINE void prefetch_row(const T* at, int count) {
 
 INLINE void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
-// The result's tiles are 128 x COLUMNS. K_MAJOR says that the weights are stored as [n, k].
+constexpr int DEPTH = 64;
+
+// The two kinds of left operand. `each_step` calls `visit(load, k, shift)` for each stage of a tile:
+// `load(to, done)` starts to copy its part of the operand, and its weights start `k` terms down and
+// `shift` columns across.
+struct MatrixRows {
+    int k;
+
+    INLINE MatrixRows(Args& in) : k(in.next()) {}
+
+    template <class Visit> INLINE void each_step(TensorMap x, int top, Visit visit) const {
+        _Pragma("unroll 1") for (int first = 0; first < k; first += DEPTH)
+            visit([&](u32 to, MBarrier done) { tma_load(to, x, done, first, top); }, first, 0);
+    }
+};
+
+// A convolution as an implicit GEMM, by TMA's im2col mode: a row is the patch of one output pixel. K goes
+// through the taps, and for each through the channels. The gradient by the input takes the taps in reverse,
+// and its weights have them in their columns.
+template <bool IS_GRADIENT> struct ImagePatches {
+    struct Axis {
+        int outputs, taps, stride, dilation, padding;
+
+        INLINE Axis(Args& in)
+            : outputs(in.next()), taps(in.next()), stride(in.next()), dilation(in.next()), padding(in.next()) {}
+    } across, down;
+    int channels, features;
+
+    INLINE ImagePatches(Args& in) : across(in), down(in), channels(in.next()), features(in.next()) {}
+
+    template <class Visit> INLINE void each_step(TensorMap images, u32 top, Visit visit) const {
+        const u32 line = top / across.outputs, image = line / down.outputs;
+        const int x = top % across.outputs * across.stride - across.padding;
+        const int y = line % down.outputs * down.stride - down.padding;
+        int k = 0, shift = IS_GRADIENT ? (down.taps * across.taps - 1) * features : 0;
+        _Pragma("unroll 1") for (int dy = 0; dy < down.taps * down.dilation; dy += down.dilation)
+            _Pragma("unroll 1") for (int dx = 0; dx < across.taps * across.dilation; dx += across.dilation) {
+                _Pragma("unroll 1") for (int first = 0; first < channels; first += DEPTH) {
+                    const auto load = [&](u32 to, MBarrier done) {
+                        asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes "
+                                     "[%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};"
+                                     :: "r"(to), "l"(images.words), "r"(done.address), "r"(first), "r"(x), "r"(y),
+                                        "r"(image), "h"((u16)dx), "h"((u16)dy) : "memory");
+                    };
+                    visit(load, k + first, shift);
+                }
+                if constexpr (IS_GRADIENT) shift -= features;
+                else k += channels;
+            }
+    }
+};
+
+// The result's tiles are ROWS x COLUMNS. K_MAJOR says that the weights are stored as [n, k].
 // `lower/matmul/wgmma.rs` repeats the sizes in shared memory, and must agree.
-template <class T, int COLUMNS, int STAGES, int CLUSTER, bool K_MAJOR, bool HAS_BIAS, int N> struct WgmmaGemm {
-    static constexpr u32 ROWS = 128, DEPTH = 64, WARPS = ROWS / 16, VECTORS = COLUMNS / 8;
+template <class T, class Left, int ROWS, int COLUMNS, int STAGES, int CLUSTER, bool K_MAJOR, bool HAS_BIAS, int N>
+struct WgmmaGemm {
+    // Each multiplying warp has 16 rows of each slab of 128.
+    static constexpr u32 WARPS = 8, SLABS = ROWS / 128, VECTORS = COLUMNS / 8, SUMS = SLABS * COLUMNS / 2;
     static constexpr u32 X_BYTES = 2 * ROWS * DEPTH, STAGE_BYTES = X_BYTES + 2 * COLUMNS * DEPTH;
     static constexpr u32 RESULT = STAGES * STAGE_BYTES, BARRIERS = RESULT + 2 * ROWS * COLUMNS;
 
     TensorMap x, weights;
+    Left operand;
     int m, n, steps;
     const T* bias;
 
-    INLINE WgmmaGemm(Args& in) : x(in), weights(in) {
+    INLINE WgmmaGemm(Args& in) : x(in), weights(in), operand(in) {
         m = in.next(), n = in.next(), steps = in.next();
         if constexpr (HAS_BIAS) bias = in.address<T>();
     }
@@ -102,12 +157,12 @@ template <class T, int COLUMNS, int STAGES, int CLUSTER, bool K_MAJOR, bool HAS_
         const u32 rank = blockIdx.x % CLUSTER;
         Cursor at;
         each_tile([&](int top, int left, u32) {
-            _Pragma("unroll 1") for (int k = 0; k < steps * DEPTH; k += DEPTH, at.advance()) {
+            operand.each_step(x, top, [&](auto load, int k, int shift) {
                 const u32 to = shared(at.stage * STAGE_BYTES);
                 const MBarrier done = filled(at.stage);
                 emptied(at.stage).wait(at.round - 1);
                 done.arrive_and_expect(STAGE_BYTES);
-                tma_load(to, x, done, k, top);
+                load(to, done);
                 // Each block fetches its share of the stored rows.
                 if constexpr (K_MAJOR) {
                     const u32 first = rank * (COLUMNS / CLUSTER);
@@ -115,9 +170,10 @@ template <class T, int COLUMNS, int STAGES, int CLUSTER, bool K_MAJOR, bool HAS_
                 } else {
                     const u32 first = rank * (DEPTH / CLUSTER);
                     UNROLL for (u32 column = 0; column < COLUMNS; column += 64)
-                        tma_multicast<CLUSTER>(to + X_BYTES + 128 * (column + first), weights, done, left + column, k + first);
+                        tma_multicast<CLUSTER>(to + X_BYTES + 128 * (column + first), weights, done, shift + left + column, k + first);
                 }
-            }
+                at.advance();
+            });
         });
     }
 
@@ -140,19 +196,19 @@ template <class T, int COLUMNS, int STAGES, int CLUSTER, bool K_MAJOR, bool HAS_
                     biases[i].load(bias + column, n - column);
                 }
             }
-            Fragment<COLUMNS> sums;
+            Fragment<COLUMNS> sums[SLABS];
             u32 last;
-            sums.pin();
+            UNROLL for (int slab = 0; slab < SLABS; ++slab) sums[slab].pin();
             _Pragma("unroll 1") for (int step = 0; step < steps; ++step, last = at.stage, at.advance()) {
                 const u32 start = shared(at.stage * STAGE_BYTES);
-                const u64 a = matrix_descriptor(start + pair / 4 * (X_BYTES / 2), 16);
+                const u64 a = matrix_descriptor(start + pair / 4 * 64 * 128, 16);
                 const u64 b = matrix_descriptor(start + X_BYTES, K_MAJOR ? 16 : 128 * DEPTH);
                 filled(at.stage).wait(at.round);
                 wgmma_fence();
-                UNROLL for (int k = 0; k < DEPTH; k += 16) {
-                    const u64 a_at = a + k / 8, b_at = b + (K_MAJOR ? k / 8 : 8 * k);
-                    wgmma_from_shared<T, N, K_MAJOR>(sums.parts, a_at, b_at);
-                    wgmma_from_shared<T, COLUMNS - N, K_MAJOR>(sums.parts + N / 8, a_at, b_at + 8 * N);
+                UNROLL for (int k = 0; k < DEPTH; k += 16) UNROLL for (int slab = 0; slab < SLABS; ++slab) {
+                    const u64 a_at = a + k / 8 + 1024 * slab, b_at = b + (K_MAJOR ? k / 8 : 8 * k);
+                    wgmma_from_shared<T, N, K_MAJOR>(sums[slab].parts, a_at, b_at);
+                    wgmma_from_shared<T, COLUMNS - N, K_MAJOR>(sums[slab].parts + N / 8, a_at, b_at + 8 * N);
                 }
                 asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
                 asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
@@ -160,13 +216,15 @@ template <class T, int COLUMNS, int STAGES, int CLUSTER, bool K_MAJOR, bool HAS_
             }
             rows_taken(pair).wait(count - 1);
             asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
-            sums.pin();
+            UNROLL for (int slab = 0; slab < SLABS; ++slab) sums[slab].pin();
             release(last);
-            hand_over(sums, biases, pair);
+            UNROLL for (int slab = 0; slab < SLABS; ++slab) hand_over(sums[slab], biases, 128 * slab + 16 * pair);
+            __syncwarp();
+            if (lane() == 0) rows_ready(pair).arrive();
         });
     }
 
-    static INLINE void hand_over(Fragment<COLUMNS>& sums, const Pack<T, 2> (&biases)[COLUMNS / 64], u32 pair) {
+    static INLINE void hand_over(Fragment<COLUMNS>& sums, const Pack<T, 2> (&biases)[COLUMNS / 64], u32 top) {
         UNROLL for (int vector = 0; vector < VECTORS; vector += 2) {
             u32 rounded[4];
             UNROLL for (int i = 0; i < 2; ++i) {
@@ -178,36 +236,37 @@ template <class T, int COLUMNS, int STAGES, int CLUSTER, bool K_MAJOR, bool HAS_
                 }
                 rounded[2 * i] = narrow_pair<T>(four), rounded[2 * i + 1] = narrow_pair<T>(four + 2);
             }
-            const u32 to = shared(in_result(16 * pair + lane() % 16, vector % 8 + lane() / 16)) + vector / 8 * 128;
+            const u32 to = shared(in_result(top + lane() % 16, vector % 8 + lane() / 16)) + vector / 8 * 128;
             asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                          :: "r"(to), FOUR_PAIRS(rounded) : "memory");
         }
-        __syncwarp();
-        if (lane() == 0) rows_ready(pair).arrive();
     }
 
     // A thread takes eight neighbours at a time, and loads the other operands a turn ahead.
     template <class Epilogue> INLINE void finish(const Epilogue& epilogue, u32 own) const {
-        constexpr u32 TURNS = 16 * VECTORS / WARP;
-        each_tile([&](int tile_top, int left, u32 count) { _Pragma("unroll 1") for (u32 pair = own; pair < 8; pair += THREADS / 32 - 12) {
-            const int top = tile_top + 16 * pair;
-            const int rows = min(m - top, 16), columns = min(n - left, COLUMNS);
-            const auto load = [&](u32 turn) {
-                const int row = (turn * WARP + lane()) / VECTORS, column = (turn * WARP + lane()) % VECTORS * 8;
+        constexpr u32 TURNS = 16 * SLABS * VECTORS / WARP;
+        each_tile([&](int top, int left, u32 count) { _Pragma("unroll 1") for (u32 pair = own; pair < 8; pair += THREADS / 32 - 12) {
+            const int rows = min(m - top, ROWS), columns = min(n - left, COLUMNS);
+            const auto in_tile = [&](u32 row) -> int { return row / 16 * 128 + 16 * pair + row % 16; };
+            const auto place = [&](u32 turn) {
+                const u32 index = turn * WARP + lane();
+                return int2{in_tile(index / VECTORS), (int)(index % VECTORS * 8)};
+            };
+            const auto load = [&](int2 at) {
                 typename Epilogue::Loaded loaded;
-                if (row < rows && column < columns) epilogue.load(loaded, top + row, left + column);
+                if (at.x < rows && at.y < columns) epilogue.load(loaded, top + at.x, left + at.y);
                 return loaded;
             };
-            if ((int)lane() < rows) epilogue.prefetch(top + lane(), left, columns);
-            auto next = load(0);
+            if (in_tile(lane()) < rows) epilogue.prefetch(top + in_tile(lane()), left, columns);
+            auto next = load(place(0));
             rows_ready(pair).wait(count);
             _Pragma("unroll 1") for (u32 turn = 0; turn < TURNS; ++turn) {
-                const int row = (turn * WARP + lane()) / VECTORS, column = (turn * WARP + lane()) % VECTORS * 8;
+                const int2 at = place(turn);
                 const auto loaded = next;
-                const uint4 eight = dynamic_shared[in_result(16 * pair + row, column / 8) / 16];
-                next = load(turn + 1);
-                if (row < rows && column < columns)
-                    epilogue.apply({{eight.x, eight.y, eight.z, eight.w}}, loaded, top + row, left + column);
+                const uint4 eight = dynamic_shared[in_result(at.x, at.y / 8) / 16];
+                next = load(place(turn + 1));
+                if (at.x < rows && at.y < columns)
+                    epilogue.apply({{eight.x, eight.y, eight.z, eight.w}}, loaded, top + at.x, left + at.y);
             }
             __syncwarp();
             if (lane() == 0) rows_taken(pair).arrive();
@@ -230,13 +289,13 @@ template <class Gemm, class Epilogue> INLINE void gemm_wgmma(Args in, u64 launch
         end();
     } else if (own >= Gemm::WARPS) {
         if constexpr (THREADS == 512) {}
-        else if constexpr (Gemm::VECTORS == 32) asm volatile("setmaxnreg.dec.sync.aligned.u32 64;");
-        else if constexpr (Gemm::VECTORS == 24) asm volatile("setmaxnreg.dec.sync.aligned.u32 88;");
+        else if constexpr (Gemm::SUMS == 128) asm volatile("setmaxnreg.dec.sync.aligned.u32 64;");
+        else if constexpr (Gemm::SUMS == 96) asm volatile("setmaxnreg.dec.sync.aligned.u32 88;");
         gemm.finish(Epilogue{in.cursor}, own - Gemm::WARPS);
         end();
     } else {
-        if constexpr (Gemm::VECTORS == 32 || THREADS == 512) asm volatile("setmaxnreg.inc.sync.aligned.u32 160;");
-        else if constexpr (Gemm::VECTORS == 24) asm volatile("setmaxnreg.inc.sync.aligned.u32 136;");
+        if constexpr (Gemm::SUMS == 128 || THREADS == 512) asm volatile("setmaxnreg.inc.sync.aligned.u32 160;");
+        else if constexpr (Gemm::SUMS == 96) asm volatile("setmaxnreg.inc.sync.aligned.u32 136;");
         else asm volatile("setmaxnreg.inc.sync.aligned.u32 128;");
         gemm.multiply(own);
         end();

@@ -5,10 +5,11 @@
 
 mod direct;
 
-use super::{Action, Command, Lowering};
+use super::{Action, Command, Lowering, wgmma};
 use crate::lower::arguments::Arguments;
 use weir_ir::convolution::{Axis, Convolution, Convolve, Role};
-use weir_ir::kernel::{Access, Arg, Level};
+use weir_ir::epilogue::WithEpilogue;
+use weir_ir::kernel::{Access, Arg, Kernel, Level};
 use weir_ir::rewrite::Builder;
 use weir_ir::shape::{contiguous_strides, element_count};
 use weir_ir::{DType, Result};
@@ -43,7 +44,10 @@ fn enlarged(&Convolve { convolution, dtype, .. }: &Convolve) -> Convolution {
 
 impl Lowering<'_> {
     pub(super) fn convolve(&mut self, kernel: &Convolve) -> Result<()> {
-        if !suits_library(kernel) || !self.convolve_by_library(kernel)? {
+        if self.abilities.has_wgmma() && wgmma::suits_convolution(kernel) {
+            let producer = Kernel::Convolve(Box::new(kernel.clone()));
+            WithEpilogue::plain(producer).into_iter().for_each(|it| self.gemm_wgmma(it));
+        } else if !suits_library(kernel) || !self.convolve_by_library(kernel)? {
             self.convolve_directly(kernel);
         }
         Ok(())

@@ -23,11 +23,9 @@ mod mma;
 mod product;
 mod reduction;
 mod tiling;
-mod wgmma;
 
 pub use library::{Choice, Gemm, MatrixLayout};
 pub(super) use mma::Siblings;
-pub use wgmma::{takes_epilogue, x};
 
 use super::Lowering;
 use product::Product;
@@ -35,17 +33,17 @@ use weir_ir::kernel::{Access, MatMul};
 use weir_ir::shape::element_count;
 use weir_ir::{DType, Result};
 
-const ONE: u64 = 1f64.to_bits();
+pub(super) const ONE: u64 = 1f64.to_bits();
 
 /// The strides of the rows and the columns.
-fn matrix_strides(access: &Access) -> [isize; 2] {
+pub(super) fn matrix_strides(access: &Access) -> [isize; 2] {
     let rank = access.strides.len();
     [access.strides[rank - 2], access.strides[rank - 1]]
 }
 
 /// The length of each part of K, if it is split. The partial sums take an eighth of the memory of the
 /// left operand at most.
-fn split_k(&MatMul { n, k, .. }: &MatMul) -> Option<usize> {
+pub(super) fn split_k(&MatMul { n, k, .. }: &MatMul) -> Option<usize> {
     (k >= 128 * n.max(64)).then(|| (16 * n).next_multiple_of(2048))
 }
 

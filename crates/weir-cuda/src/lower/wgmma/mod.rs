@@ -1,0 +1,143 @@
+//! Large 16-bit products and convolutions with a fused epilogue, on Hopper; see `gemm_wgmma.cu`.
+
+mod convolution;
+mod matmul;
+
+pub(super) use convolution::suits as suits_convolution;
+
+use crate::kernels::{ANY_STRIDE, Body, type_name};
+use crate::lower::arguments::Arguments;
+use crate::lower::tensor_map::TensorMap;
+use crate::lower::{Grid, Lowering};
+use weir_ir::epilogue::WithEpilogue;
+use weir_ir::kernel::{Access, Arg, Fused, Kernel, Op, Value};
+
+/// The steps of K in a stage.
+const DEPTH: usize = 64;
+const BARRIER_BYTES: usize = 256;
+const MAX_STAGES: usize = 8;
+/// The epilogue's warps have registers for about this much.
+const MAX_VALUES: usize = 64;
+const MAX_LOADED_BYTES: usize = 8;
+
+pub fn x(name: &str, default: usize) -> usize {
+    std::env::var(format!("WEIR_X_{name}")).map_or(default, |it| it.parse().unwrap())
+}
+
+/// A block's part of the result, and how many blocks share their weights.
+#[derive(Clone, Copy)]
+struct Tile {
+    rows: usize,
+    columns: usize,
+    cluster: usize,
+}
+
+/// The left operand: its map, and the type in `gemm_wgmma.cu` that walks it, with its arguments.
+struct Left {
+    map: TensorMap,
+    kind: &'static str,
+    arguments: Vec<isize>,
+}
+
+struct Operands {
+    left: Left,
+    weights: Arg,
+    /// As they are stored.
+    weights_shape: [usize; 2],
+    weights_stride: usize,
+    is_k_major: bool,
+    /// The stages of one tile.
+    steps: usize,
+    bias: Option<Arg>,
+}
+
+pub fn takes_epilogue(kernel: &WithEpilogue) -> bool {
+    let WithEpilogue { producer, epilogue: Fused { values, stores, .. } } = kernel;
+    let producer_suits = match producer {
+        Kernel::MatMul(it) => matmul::suits(it),
+        Kernel::Convolve(it) => convolution::suits(it),
+        _ => false,
+    };
+    let is_light = |value: &Value| match &value.op {
+        Op::Scalar(_) => true,
+        Op::Load(Access { strides, .. }) | Op::Coordinate(strides) if strides[1] as usize > 1 => {
+            false
+        }
+        _ => value.dtype.size() <= 4,
+    };
+    let loaded_bytes = |from: &Access| if from.strides[1] == 0 { 1 } else { from.dtype.size() };
+    producer_suits
+        && values.len() <= MAX_VALUES
+        && values.iter().all(is_light)
+        && kernel.loads().map(loaded_bytes).sum::<usize>() <= MAX_LOADED_BYTES
+        && stores.iter().all(|store| store.to.strides[1] == 1)
+}
+
+impl Lowering<'_> {
+    pub(super) fn gemm_wgmma(&mut self, WithEpilogue { producer, mut epilogue }: WithEpilogue) {
+        let (gpu, m, n) = (self.abilities, epilogue.dims[0], epilogue.dims[1]);
+        let columns = x("COLUMNS", 192).min(n.next_multiple_of(64));
+        let rows = if columns <= 128 { x("ROWS", 256) } else { 128 };
+        let tile @ Tile { rows, columns, cluster } =
+            Tile { rows, columns, cluster: x("CLUSTER", 2) };
+        let threads = if columns == 192 { x("THREADS", 640) } else { 640 };
+        let instruction = if threads == 512 { 192 } else { columns.min(128) };
+        let Operands { left, weights, weights_shape, weights_stride, is_k_major, steps, bias } =
+            match &producer {
+                Kernel::MatMul(it) => matmul::operands(it, tile),
+                Kernel::Convolve(it) => convolution::operands(it, tile),
+                _ => unreachable!("it takes no other epilogue"),
+            };
+
+        let (dtype, mut arguments) = (left.map.dtype, Arguments::default());
+        let share = if is_k_major { columns } else { DEPTH } / cluster;
+        arguments.tensor_map(left.map);
+        arguments.tensor_map(TensorMap::of_matrix(
+            weights,
+            dtype,
+            weights_shape,
+            weights_stride,
+            share,
+        ));
+        left.arguments.into_iter().for_each(|number| _ = arguments.stride(number));
+        arguments.size(m).size(n).size(steps);
+        bias.into_iter().for_each(|bias| _ = arguments.arg(bias));
+        take_arguments(&mut epilogue, &mut arguments);
+
+        let stage_bytes = 2 * DEPTH * (rows + columns);
+        let other_bytes = 2 * rows * columns + BARRIER_BYTES;
+        let stages = ((gpu.shared_bytes - other_bytes) / stage_bytes).min(MAX_STAGES);
+        let (element, kind, has_bias) = (type_name(dtype), left.kind, bias.is_some());
+        let gemm = format!(
+            "WgmmaGemm<{element}, {kind}, {rows}, {columns}, {stages}, {cluster}, {is_k_major}, {has_bias}, {instruction}>"
+        );
+        let tiles = m.div_ceil(rows * cluster) * n.div_ceil(columns);
+        let blocks = cluster * tiles.min(gpu.multiprocessors / cluster);
+        let grid = Grid { blocks: [blocks, 1], threads: [threads, 1] };
+        let body = Body::WithEpilogue { gemm, cluster: cluster as u32, epilogue };
+        self.launch_with_shared_memory(body, grid, stages * stage_bytes + other_bytes, arguments);
+    }
+}
+
+/// Moves an epilogue's numbers into arguments, so that its code serves every size.
+fn take_arguments(epilogue: &mut Fused, arguments: &mut Arguments) {
+    let mut take = |arg: Option<&mut Arg>, strides: &mut [isize]| {
+        arg.into_iter().for_each(|arg| _ = arguments.arg(std::mem::take(arg)));
+        if let Some(down) = strides.first_mut().filter(|down| **down != 0) {
+            arguments.stride(std::mem::replace(down, ANY_STRIDE));
+        }
+    };
+    epilogue.dims.fill(0);
+    epilogue.values[0].op = Op::Scalar(0);
+    for value in &mut epilogue.values[1..] {
+        match &mut value.op {
+            Op::Scalar(arg) => take(Some(arg), &mut []),
+            Op::Load(from) => take(Some(&mut from.address), &mut from.strides),
+            Op::Coordinate(strides) => take(None, strides),
+            _ => {}
+        }
+    }
+    for store in &mut epilogue.stores {
+        take(Some(&mut store.to.address), &mut store.to.strides);
+    }
+}
