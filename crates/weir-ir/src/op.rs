@@ -25,6 +25,11 @@ pub enum UnaryOp {
     Expm1,
     Erf,
     ErfInv,
+    /// The standard normal distribution function. Its error is small beside 1, but in `f32` not
+    /// beside a value that is far in the lower tail.
+    NormalCdf,
+    /// Its derivative.
+    NormalPdf,
     Sigmoid,
     // Inexact.
     Sqrt,

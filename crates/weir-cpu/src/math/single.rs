@@ -2,6 +2,7 @@
 //!
 //! Coefficients that are not fractions are minimax fits on the range that the code reduces to.
 
+use super::NORMAL_PEAK;
 use super::double;
 use std::f32::consts::{FRAC_PI_2, LN_2, LOG2_E, LOG10_2, LOG10_E, PI};
 
@@ -162,6 +163,19 @@ pub fn erf(x: f32) -> f32 {
     let near = size.mul_add(polynomial(size * size, NEAR), size);
     let (scale, rest) = split_exp(polynomial(size - 1.0, FAR), 0.0);
     (if size < 1.0 { near } else { (-scale).mul_add(rest, 1.0 - scale) }).copysign(x)
+}
+
+#[inline(always)]
+pub fn normal_cdf(x: f32) -> f32 {
+    // The logarithm of twice the tail, over the distance: a minimax fit, weighted by the tail.
+    const LOG_TAIL: [f32; 10] = [-0.79788506, -0.318303, -0.036366146, 0.004844434, -2.8869727e-5, -0.00017684481, 4.697264e-5, -6.3599273e-6, 4.5934223e-7, -1.39185685e-8];
+    let tail = 0.5 * decay(x.abs() * polynomial(x.abs(), LOG_TAIL));
+    if x > 0.0 { 1.0 - tail } else { tail }
+}
+
+#[inline(always)]
+pub fn normal_pdf(x: f32) -> f32 {
+    decay(x * x * -0.5) * NORMAL_PEAK as f32
 }
 
 #[inline(always)]

@@ -37,10 +37,9 @@ pub enum Body {
         instance: String,
         resident: u32,
     },
-    /// `gemm_wgmma` for this type of GEMM, in clusters of so many blocks. See `epilogue.rs`.
+    /// `gemm_wgmma` for this type of GEMM. See `epilogue.rs`.
     WithEpilogue {
         gemm: String,
-        cluster: u32,
         epilogue: Fused,
     },
     /// A user's function, which has parameters of its own.
@@ -133,7 +132,7 @@ impl Source {
 
     pub fn text(&self) -> String {
         let after_waiting = |body| format!("const DependentLaunch launch(flags);\n{body}");
-        let (mut definitions, mut attributes) = (String::new(), String::new());
+        let mut definitions = String::new();
         let (templates, bounds, body) = match &self.body {
             Body::Custom(code) => {
                 return match &code.text {
@@ -151,20 +150,17 @@ impl Source {
                 format!(", {resident}"),
                 format!("{instance}(Args{{args}}, flags);\n"),
             ),
-            Body::WithEpilogue { gemm, cluster, epilogue } => {
+            Body::WithEpilogue { gemm, epilogue } => {
                 definitions = epilogue::definition(epilogue);
-                if *cluster > 1 {
-                    attributes = format!(" __cluster_dims__({cluster}, 1, 1)");
-                }
                 let body = format!("gemm_wgmma<{gemm}, FusedEpilogue>(Args{{args}}, flags);\n");
-                (product_file!("tma.cuh", "matmul/gemm_wgmma.cu"), ", 1".into(), body)
+                (product_file!("tma.cuh", "matmul/epilogue.cuh", "matmul/gemm_wgmma.cu"), ", 1".into(), body)
             }
         };
         let (name, Source { args, alignment, threads, .. }) = (self.name(), self);
         format!(
             "constexpr int THREADS = {threads};\n{PRELUDE}{templates}{definitions}\n\
              struct alignas({alignment}) Arguments {{ u64 args[{args}], launch_flags; }};\n\
-             extern \"C\" __global__ void __launch_bounds__(THREADS{bounds}){attributes}\n\
+             extern \"C\" __global__ void __launch_bounds__(THREADS{bounds})\n\
              {name}(const __grid_constant__ Arguments arguments) {{\n\
              const u64 *args = arguments.args, flags = arguments.launch_flags;\n\
              {body}}}\n"

@@ -33,10 +33,38 @@ template <class T> INLINE T Round(T x) { return rint(x); }
 template <class T> INLINE T Trunc(T x) { return trunc(x); }
 template <class T> INLINE T Sqrt(T x) { return sqrt(x); }
 template <class T> INLINE T Rsqrt(T x) { return 1 / sqrt(x); }
-template <class T> INLINE T Sigmoid(T x) { return 1 / (1 + Exp(-x)); }
 template <class T> INLINE T Sign(T x) { return (T)((x > 0) - (x < 0)); }
 template <class T> INLINE T Not(T x) { return ~x; }
 INLINE bool Not(bool x) { return !x; }
+
+// Activations are often the epilogues of products, where every instruction counts. So in float32 these
+// have no branch, and take a subnormal result for zero.
+INLINE f32 exp2_unit(f32 x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+INLINE f32 Sigmoid(f32 x) {
+    x = 1 + Exp(-x);
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+// The logarithm of the tail is a minimax polynomial, weighted by the tail. It falls without end.
+INLINE f32 NormalCdf(f32 x) {
+    const f32 terms[] = {-2.008025e-8f, 6.6269075e-7f, -9.1754355e-6f, 6.776719e-5f, -0.00025513314f,
+                         -4.165021e-5f, 0.0069890413f, -0.05246526f, -0.45921415f, -1.1511048f, -1};
+    f32 logarithm = terms[0];
+    UNROLL for (int i = 1; i < 11; ++i) logarithm = fmaf(logarithm, fabsf(x), terms[i]);
+    const f32 tail = exp2_unit(logarithm);
+    return x > 0 ? 1 - tail : tail;
+}
+
+INLINE f32 NormalPdf(f32 x) { return exp2_unit(fmaf(x * x, -0.72134752f, -1.32574806f)); }
+
+INLINE f64 Sigmoid(f64 x) { return 1 / (1 + Exp(-x)); }
+OUTLINE f64 NormalCdf(f64 x) { return normcdf(x); }
+INLINE f64 NormalPdf(f64 x) { return Exp(x * x * -0.5) * 0.3989422804014327; }
 
 template <class T> using Wrapping = typename Choose<is_real<T>, T, Bits<T>>::type;
 

@@ -26,12 +26,6 @@ struct MBarrier {
                      :: "r"(address), "r"(bytes) : "memory");
     }
 
-    // At the barrier of this address in a block of the cluster.
-    INLINE void arrive_in_block(u32 rank) const {
-        asm volatile("{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1; "
-                     "mbarrier.arrive.shared::cluster.b64 _, [there]; }" :: "r"(address), "r"(rank) : "memory");
-    }
-
     // For the end of a phase, counted from 0. The one before the first has ended.
     INLINE void wait(u32 phase) const {
         asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; "
@@ -44,13 +38,4 @@ INLINE void tma_load(u32 to, TensorMap map, MBarrier done, int x, int y) {
     asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
                  "[%0], [%1, {%3, %4}], [%2];"
                  :: "r"(to), "l"(map.words), "r"(done.address), "r"(x), "r"(y) : "memory");
-}
-
-// Likewise for all BLOCKS of the cluster, each with its own barrier.
-template <int BLOCKS> INLINE void tma_multicast(u32 to, TensorMap map, MBarrier done, int x, int y) {
-    if constexpr (BLOCKS == 1) tma_load(to, map, done, x, y);
-    else asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                      ".multicast::cluster [%0], [%1, {%3, %4}], [%2], %5;"
-                      :: "r"(to), "l"(map.words), "r"(done.address), "r"(x), "r"(y),
-                         "h"((u16)((1 << BLOCKS) - 1)) : "memory");
 }

@@ -103,7 +103,7 @@ fn unary_ops(dtype: DType) -> [Vec<UnaryOp>; 2] {
         _ if dtype.is_integer() => [vec![Abs, Neg, Sign, Not], vec![]],
         _ => [
             vec![Abs, Neg, Sign, Floor, Ceil, Round, Trunc],
-            [inexact, vec![Expm1, Erf, ErfInv, Sigmoid]].concat(),
+            [inexact, vec![Expm1, Erf, ErfInv, NormalCdf, NormalPdf, Sigmoid]].concat(),
         ],
     }
 }

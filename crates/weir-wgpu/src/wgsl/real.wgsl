@@ -262,6 +262,19 @@ fn erf_f32(x: f32) -> f32 {
     return select(with_sign(1 - t * sum * exp_f32(-s), x), near_zero, s < 0.5);
 }
 
+// The logarithm of the tail is a minimax polynomial, weighted by the tail.
+fn normalcdf_f32(x: f32) -> f32 {
+    if is_nan(x) { return x; }
+    let t = select(13.0, abs(x), magnitude(x) < 0x41500000u);
+    let high = -0.00025513314 + t * (6.776719e-5 + t * (-9.1754355e-6 + t * (6.6269075e-7 + t * -2.008025e-8)));
+    let tail = select(0.0, exp2(-1 + t * (-1.1511048 + t * (-0.45921415 + t * (-0.05246526 + t * (0.0069890413 + t * (-4.165021e-5 + t * high)))))), t < 13);
+    return select(1 - tail, tail, has_sign(x));
+}
+fn normalpdf_f32(x: f32) -> f32 {
+    if is_nan(x) { return x; }
+    return select(0.0, exp2(x * x * -0.72134752 - 1.32574806), magnitude(x) < 0x41500000u);
+}
+
 // The polynomials of Giles, "Approximating the erfinv function" (2010).
 fn erfinv_f32(x: f32) -> f32 {
     if !lt_f32(abs_f32(x), 1) { return select_bits(nan(), with_sign(infinity(), x), eq_f32(abs_f32(x), 1)); }

@@ -1,11 +1,13 @@
 //! Activations whose plain formulas overflow, or meet `0 * inf`, on the way to a value or a slope.
 
+use super::elementwise::Unary;
 use super::{Cotangents, each_wanted, sum_over_tangents};
 use crate::composite::composite;
 use crate::ops::xmuly;
 use crate::primitive::{Primitive, Saved, bind};
 use crate::{Array, Result, ops};
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
+use weir_ir::UnaryOp;
 
 /// A function of each element. 16-bit floats are computed in float32, and rounded once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,7 +47,7 @@ impl Activation {
     /// The function's value over `x`.
     fn gate(self, x: &Array) -> Result<Array> {
         match self {
-            Activation::Gelu => (ops::erf(&(x * FRAC_1_SQRT_2)?)? * 0.5)? + 0.5,
+            Activation::Gelu => Unary::of(UnaryOp::NormalCdf, x),
             Activation::GeluTanh => ops::sigmoid(&((((x * x)? * CUBIC)? + LINEAR)? * x)?),
             Activation::GeluSigmoid => ops::sigmoid(&(x * SIGMOID_GAIN)?),
             Activation::Silu => ops::sigmoid(x),
@@ -73,7 +75,7 @@ impl Activation {
         let gate = self.gate(x)?;
         let sigmoid_slope = || &gate * (1.0 - &gate)?;
         let gate_slope = match self {
-            Activation::Gelu => ops::exp(&((x * x)? * -0.5)?)? * PEAK,
+            Activation::Gelu => Unary::of(UnaryOp::NormalPdf, x),
             Activation::GeluTanh => sigmoid_slope()? * (((x * x)? * (3.0 * CUBIC))? + LINEAR)?,
             Activation::GeluSigmoid => sigmoid_slope()? * SIGMOID_GAIN,
             Activation::Mish => (1.0 - ops::square(&gate)?)? * ops::sigmoid(x)?,

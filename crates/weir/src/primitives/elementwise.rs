@@ -44,6 +44,11 @@ fn product_of_tangents(a: &Array, b: &Array) -> Result<Array> {
 pub(crate) struct Unary(pub UnaryOp, pub DType);
 
 impl Unary {
+    /// The op of an array in that array's dtype.
+    pub fn of(op: UnaryOp, x: &Array) -> Result<Array> {
+        bind(Unary(op, x.dtype()), &[x])
+    }
+
     /// `t` times the derivative at `input`, where the result is `y`.
     fn scale(self, input: &Array, y: &Array, t: &Array) -> Result<Array> {
         use UnaryOp::*;
@@ -62,10 +67,12 @@ impl Unary {
             Expm1 => xmuly(t, &ops::exp(&x()?)?),
             Erf => xmuly(t, &(ops::exp(&(-ops::square(&x()?)?)?)? * FRAC_2_SQRT_PI)?),
             ErfInv => xmuly(t, &(ops::exp(&ops::square(&ops::erfinv(&x()?)?)?)? / FRAC_2_SQRT_PI)?),
+            NormalCdf => xmuly(t, &Unary::of(NormalPdf, &x()?)?),
+            NormalPdf => xmuly(t, &xmuly(&Unary::of(NormalPdf, &x()?)?, &(-x()?)?)?),
             // In float32 this is within 2^-23 of the slope, and spares training an exponential.
             Tanh if self.saves_output() => xmuly(t, &(1.0 - ops::square(y)?)?),
             // `y * (1 - y)` and `1 - y²` lose every digit as `y` rounds to 1.
-            Sigmoid => xdivy(t, &((ops::cosh(&x()?)? * 2.0)? + 2.0)?),
+            Sigmoid => xmuly(t, &(ops::sigmoid(&x()?)? * ops::sigmoid(&(-x()?)?)?)?),
             Tanh => xdivy(t, &ops::square(&ops::cosh(&x()?)?)?),
             Sqrt => xdivy(t, &(y + y)?),
             Rsqrt => [y; 3].into_iter().try_fold((widen(t)? * -0.5)?, |t, y| xmuly(&t, y)),

@@ -1,47 +1,29 @@
 // A large GEMM of 16-bit floats with a fused epilogue, on Hopper. Each sum is one chain of MMAs over K,
-// so the product has the bits of `gemm_mma`'s. It is rounded to its dtype before the epilogue gets it.
+// so a matmul has the bits of `gemm_mma`'s. It is rounded to its dtype before the epilogue gets it.
 //
 // The kernel is persistent and warp-specialized:
 //
 //   one thread        has TMA fill a ring of stages, each 64 steps of K
 //   two warpgroups    multiply, and leave the rounded tile in shared memory
 //   two warpgroups    run the epilogue on that tile, while the next one is multiplied
-//
-// The CLUSTER blocks of a cluster take tiles that lie above each other, and share the weights by multicast.
 
 // A warpgroup starts to add the product of 64 by 16 and 16 by N, both in shared memory.
 template <class T, int N, bool K_MAJOR> INLINE void wgmma_from_shared(f32 (*c)[4], u64 a, u64 b) {
-#define SUMS_96 SUMS_64 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, " \
-                "%79, %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
-#define SUMS_128 SUMS_96 ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, " \
-                 "%109, %110, %111, %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, " \
-                 "%123, %124, %125, %126, %127"
-#define THIRTY_TWO_SUMS(c) SIXTEEN_SUMS("+f", c), SIXTEEN_SUMS("+f", c + 4)
 #define WGMMA_SS_OF(type, n, sums, operands, ...) \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" sums "}, " operands ";" \
                  : __VA_ARGS__ : "l"(a), "l"(b), "n"((int)!K_MAJOR) : "memory")
 #define WGMMA_SS(n, ...) \
     if constexpr (N == n && same<T, f16>) WGMMA_SS_OF("f16", n, __VA_ARGS__); \
     else if constexpr (N == n) WGMMA_SS_OF("bf16", n, __VA_ARGS__)
-    WGMMA_SS(64, SUMS_32, "%32, %33, 1, 1, 1, 0, %34", THIRTY_TWO_SUMS(c));
-    WGMMA_SS(128, SUMS_64, "%64, %65, 1, 1, 1, 0, %66", THIRTY_TWO_SUMS(c), THIRTY_TWO_SUMS(c + 8));
-    WGMMA_SS(192, SUMS_96, "%96, %97, 1, 1, 1, 0, %98", THIRTY_TWO_SUMS(c), THIRTY_TWO_SUMS(c + 8),
-             THIRTY_TWO_SUMS(c + 16));
-    WGMMA_SS(256, SUMS_128, "%128, %129, 1, 1, 1, 0, %130", THIRTY_TWO_SUMS(c), THIRTY_TWO_SUMS(c + 8),
-             THIRTY_TWO_SUMS(c + 16), THIRTY_TWO_SUMS(c + 24));
+    WGMMA_SS(64, SUMS_32, "%32, %33, 1, 1, 1, 0, %34", SIXTEEN_SUMS("+f", c), SIXTEEN_SUMS("+f", c + 4));
+    WGMMA_SS(128, SUMS_64, "%64, %65, 1, 1, 1, 0, %66", SIXTEEN_SUMS("+f", c), SIXTEEN_SUMS("+f", c + 4),
+             SIXTEEN_SUMS("+f", c + 8), SIXTEEN_SUMS("+f", c + 12));
 }
 
-// For a tile with the 128-byte swizzle. `across` is the bytes to its next 64 columns, if it is not K-major.
-INLINE u64 matrix_descriptor(u32 address, u32 across) {
-    return (u64)(1024 / 16 | 1 << 30) << 32 | across / 16 << 16 | address % (1 << 18) / 16;
+// For a tile with the 128-byte swizzle, by the bytes to its next 64 stored columns and its next 8 rows.
+INLINE u64 matrix_descriptor(u32 address, u32 across, u32 down) {
+    return (u64)(down / 16 | 1 << 30) << 32 | across / 16 << 16 | address % (1 << 18) / 16;
 }
-
-// Asks L2 for a stretch of a row that the epilogue will load.
-template <class T> INLINE void prefetch_row(const T* at, int count) {
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"((u64)at / 16 * 16), "r"(count * (u32)sizeof(T) / 16 * 16));
-}
-
-INLINE void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
 constexpr int DEPTH = 64;
 
@@ -96,11 +78,13 @@ template <bool IS_GRADIENT> struct ImagePatches {
 };
 
 // The result's tiles are ROWS x COLUMNS. K_MAJOR says that the weights are stored as [n, k].
-// `lower/matmul/wgmma.rs` repeats the sizes in shared memory, and must agree.
-template <class T, class Left, int ROWS, int COLUMNS, int STAGES, int CLUSTER, bool K_MAJOR, bool HAS_BIAS, int N>
-struct WgmmaGemm {
-    // Each multiplying warp has 16 rows of each slab of 128.
-    static constexpr u32 WARPS = 8, SLABS = ROWS / 128, VECTORS = COLUMNS / 8, SUMS = SLABS * COLUMNS / 2;
+// `lower/wgmma/mod.rs` repeats the sizes in shared memory, and must agree.
+template <class T, class Left, int ROWS, int COLUMNS, int STAGES, bool K_MAJOR, bool HAS_BIAS> struct WgmmaGemm {
+    // A multiplying warp and a warp of the epilogue make a pair, which has OWN neighbouring rows of a tile.
+    // An MMA gives a warp 16, so they are in SLABS, which take turns of eight rows.
+    static constexpr int PAIRS = 8, OWN = ROWS / PAIRS, SLABS = OWN / 16, VECTORS = COLUMNS / 8;
+    // A wider MMA needs more registers than a thread of so large a block starts with.
+    static constexpr int N = COLUMNS < 128 ? COLUMNS : 128, SUMS = SLABS * COLUMNS / 2;
     static constexpr u32 X_BYTES = 2 * ROWS * DEPTH, STAGE_BYTES = X_BYTES + 2 * COLUMNS * DEPTH;
     static constexpr u32 RESULT = STAGES * STAGE_BYTES, BARRIERS = RESULT + 2 * ROWS * COLUMNS;
 
@@ -117,32 +101,31 @@ struct WgmmaGemm {
     static INLINE u32 shared(u32 offset) { return shared_address(dynamic_shared) + offset; }
     static INLINE MBarrier filled(u32 stage) { return {shared(BARRIERS + 8 * stage)}; }
     static INLINE MBarrier emptied(u32 stage) { return filled(STAGES + stage); }
-    // Each multiplying warp hands its 16 rows to one warp of the epilogue.
     static INLINE MBarrier rows_ready(u32 pair) { return filled(2 * STAGES + pair); }
-    static INLINE MBarrier rows_taken(u32 pair) { return rows_ready(WARPS + pair); }
+    static INLINE MBarrier rows_taken(u32 pair) { return rows_ready(PAIRS + pair); }
 
     // Where eight elements of the rounded tile lie. The XOR avoids bank conflicts.
     static INLINE u32 in_result(u32 row, u32 vector) { return RESULT + 16 * (row * VECTORS + (vector ^ row % 8)); }
 
     static INLINE void init_barriers() {
-        if (threadIdx.x < STAGES) filled(threadIdx.x).init(1), emptied(threadIdx.x).init(WARPS * CLUSTER);
-        if (threadIdx.x < WARPS) rows_ready(threadIdx.x).init(1), rows_taken(threadIdx.x).init(1);
+        if (threadIdx.x < STAGES) filled(threadIdx.x).init(1), emptied(threadIdx.x).init(PAIRS);
+        if (threadIdx.x < PAIRS) rows_ready(threadIdx.x).init(1), rows_taken(threadIdx.x).init(1);
         asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-        sync_blocks();
+        __syncthreads();
     }
 
-    static INLINE void sync_blocks() {
-        if constexpr (CLUSTER > 1) cluster_sync();
-        else __syncthreads();
+    // A whole warp arrives, as one.
+    static INLINE void arrive(MBarrier barrier) {
+        __syncwarp();
+        if (lane() == 0) barrier.arrive();
     }
 
     // Calls `visit(top, left, count)` for each of this block's tiles, with the count of those before it.
     template <class Visit> INLINE void each_tile(Visit visit) const {
-        const u32 down = (m + ROWS * CLUSTER - 1) / (ROWS * CLUSTER), across = (n + COLUMNS - 1) / COLUMNS;
-        u32 count = 0;
-        _Pragma("unroll 1") for (u32 tile = blockIdx.x / CLUSTER; tile < down * across; tile += gridDim.x / CLUSTER) {
-            const uint2 place = rasterize<RASTER_ROWS / CLUSTER>(tile, down, across);
-            visit((int)((place.x * CLUSTER + blockIdx.x % CLUSTER) * ROWS), (int)(place.y * COLUMNS), count++);
+        const u32 down = (m + ROWS - 1) / ROWS, across = (n + COLUMNS - 1) / COLUMNS;
+        _Pragma("unroll 1") for (u32 tile = blockIdx.x, count = 0; tile < down * across; tile += gridDim.x) {
+            const uint2 place = rasterize(tile, down, across);
+            visit((int)(place.x * ROWS), (int)(place.y * COLUMNS), count++);
         }
     }
 
@@ -154,7 +137,6 @@ struct WgmmaGemm {
     };
 
     INLINE void produce() const {
-        const u32 rank = blockIdx.x % CLUSTER;
         Cursor at;
         each_tile([&](int top, int left, u32) {
             operand.each_step(x, top, [&](auto load, int k, int shift) {
@@ -163,26 +145,15 @@ struct WgmmaGemm {
                 emptied(at.stage).wait(at.round - 1);
                 done.arrive_and_expect(STAGE_BYTES);
                 load(to, done);
-                // Each block fetches its share of the stored rows.
                 if constexpr (K_MAJOR) {
-                    const u32 first = rank * (COLUMNS / CLUSTER);
-                    tma_multicast<CLUSTER>(to + X_BYTES + 128 * first, weights, done, k, left + first);
+                    tma_load(to + X_BYTES, weights, done, k, left);
                 } else {
-                    const u32 first = rank * (DEPTH / CLUSTER);
-                    UNROLL for (u32 column = 0; column < COLUMNS; column += 64)
-                        tma_multicast<CLUSTER>(to + X_BYTES + 128 * (column + first), weights, done, shift + left + column, k + first);
+                    UNROLL for (int column = 0; column < COLUMNS; column += 64)
+                        tma_load(to + X_BYTES + 2 * DEPTH * column, weights, done, shift + left + column, k);
                 }
                 at.advance();
             });
         });
-    }
-
-    static INLINE void release(u32 stage) {
-        if constexpr (CLUSTER > 1) {
-            if (lane() < CLUSTER) emptied(stage).arrive_in_block(lane());
-        } else {
-            if (lane() == 0) emptied(stage).arrive();
-        }
     }
 
     INLINE void multiply(u32 pair) const {
@@ -201,30 +172,31 @@ struct WgmmaGemm {
             UNROLL for (int slab = 0; slab < SLABS; ++slab) sums[slab].pin();
             _Pragma("unroll 1") for (int step = 0; step < steps; ++step, last = at.stage, at.advance()) {
                 const u32 start = shared(at.stage * STAGE_BYTES);
-                const u64 a = matrix_descriptor(start + pair / 4 * 64 * 128, 16);
-                const u64 b = matrix_descriptor(start + X_BYTES, K_MAJOR ? 16 : 128 * DEPTH);
+                const u64 a = matrix_descriptor(start + pair / 4 * (X_BYTES / 2), 16, 1024 * SLABS);
+                const u64 b = matrix_descriptor(start + X_BYTES, K_MAJOR ? 16 : 128 * DEPTH, 1024);
                 filled(at.stage).wait(at.round);
                 wgmma_fence();
-                UNROLL for (int k = 0; k < DEPTH; k += 16) UNROLL for (int slab = 0; slab < SLABS; ++slab) {
-                    const u64 a_at = a + k / 8 + 1024 * slab, b_at = b + (K_MAJOR ? k / 8 : 8 * k);
-                    wgmma_from_shared<T, N, K_MAJOR>(sums[slab].parts, a_at, b_at);
-                    wgmma_from_shared<T, COLUMNS - N, K_MAJOR>(sums[slab].parts + N / 8, a_at, b_at + 8 * N);
-                }
+                // Descriptors count 16 bytes.
+                UNROLL for (int k = 0; k < DEPTH; k += 16) UNROLL for (int slab = 0; slab < SLABS; ++slab)
+                    UNROLL for (int column = 0; column < COLUMNS; column += N)
+                        wgmma_from_shared<T, N, K_MAJOR>(sums[slab].parts + column / 8, a + 64 * slab + k / 8,
+                                                         b + 8 * column + (K_MAJOR ? k / 8 : 8 * k));
                 asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
                 asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
-                if (step > 0) release(last);
+                if (step > 0 && lane() == 0) emptied(last).arrive();
             }
-            rows_taken(pair).wait(count - 1);
             asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
             UNROLL for (int slab = 0; slab < SLABS; ++slab) sums[slab].pin();
-            release(last);
-            UNROLL for (int slab = 0; slab < SLABS; ++slab) hand_over(sums[slab], biases, 128 * slab + 16 * pair);
-            __syncwarp();
-            if (lane() == 0) rows_ready(pair).arrive();
+            arrive(emptied(last));
+            rows_taken(pair).wait(count - 1);
+            UNROLL for (int slab = 0; slab < SLABS; ++slab)
+                hand_over(sums[slab], biases, OWN * pair + 8 * (lane() / 8 % 2 * SLABS + slab) + lane() % 8);
+            arrive(rows_ready(pair));
         });
     }
 
-    static INLINE void hand_over(Fragment<COLUMNS>& sums, const Pack<T, 2> (&biases)[COLUMNS / 64], u32 top) {
+    // Adds the biases to a slab, and rounds it into shared memory. `row` is the one that this lane points at.
+    static INLINE void hand_over(Fragment<COLUMNS>& sums, const Pack<T, 2> (&biases)[COLUMNS / 64], u32 row) {
         UNROLL for (int vector = 0; vector < VECTORS; vector += 2) {
             u32 rounded[4];
             UNROLL for (int i = 0; i < 2; ++i) {
@@ -236,41 +208,31 @@ struct WgmmaGemm {
                 }
                 rounded[2 * i] = narrow_pair<T>(four), rounded[2 * i + 1] = narrow_pair<T>(four + 2);
             }
-            const u32 to = shared(in_result(top + lane() % 16, vector % 8 + lane() / 16)) + vector / 8 * 128;
+            const u32 to = shared(in_result(row, vector % 8 + lane() / 16)) + vector / 8 * 128;
             asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                          :: "r"(to), FOUR_PAIRS(rounded) : "memory");
         }
     }
 
-    // A thread takes eight neighbours at a time, and loads the other operands a turn ahead.
-    template <class Epilogue> INLINE void finish(const Epilogue& epilogue, u32 own) const {
-        constexpr u32 TURNS = 16 * SLABS * VECTORS / WARP;
-        each_tile([&](int top, int left, u32 count) { _Pragma("unroll 1") for (u32 pair = own; pair < 8; pair += THREADS / 32 - 12) {
-            const int rows = min(m - top, ROWS), columns = min(n - left, COLUMNS);
-            const auto in_tile = [&](u32 row) -> int { return row / 16 * 128 + 16 * pair + row % 16; };
-            const auto place = [&](u32 turn) {
-                const u32 index = turn * WARP + lane();
-                return int2{in_tile(index / VECTORS), (int)(index % VECTORS * 8)};
-            };
-            const auto load = [&](int2 at) {
-                typename Epilogue::Loaded loaded;
-                if (at.x < rows && at.y < columns) epilogue.load(loaded, top + at.x, left + at.y);
-                return loaded;
-            };
-            if (in_tile(lane()) < rows) epilogue.prefetch(top + in_tile(lane()), left, columns);
-            auto next = load(place(0));
+    // A thread goes down eight columns, and loads the other operands a turn ahead.
+    template <class Epilogue> INLINE void finish(const Epilogue epilogue, u32 pair) const {
+        constexpr int STEP = WARP / VECTORS;
+        each_tile([&](int top, int left, u32 count) {
+            const int first = top + OWN * pair, vector = lane() % VECTORS, column = left + 8 * vector;
+            const int end = column < n ? min(first + OWN, m) : 0;
+            if (lane() < OWN && first + (int)lane() < m) epilogue.prefetch(first + lane(), left, min(n - left, COLUMNS));
+            int row = first + lane() / VECTORS;
+            typename Epilogue::Loaded next;
+            if (row < end) next = epilogue.load(row, column);
             rows_ready(pair).wait(count);
-            _Pragma("unroll 1") for (u32 turn = 0; turn < TURNS; ++turn) {
-                const int2 at = place(turn);
+            _Pragma("unroll 1") for (; row < end; row += STEP) {
                 const auto loaded = next;
-                const uint4 eight = dynamic_shared[in_result(at.x, at.y / 8) / 16];
-                next = load(place(turn + 1));
-                if (at.x < rows && at.y < columns)
-                    epilogue.apply({{eight.x, eight.y, eight.z, eight.w}}, loaded, top + at.x, left + at.y);
+                const uint4 eight = dynamic_shared[in_result(row - top, vector) / 16];
+                if (row + STEP < end) next = epilogue.load(row + STEP, column);
+                epilogue.apply({{eight.x, eight.y, eight.z, eight.w}}, loaded, row, column);
             }
-            __syncwarp();
-            if (lane() == 0) rows_taken(pair).arrive();
-        }});
+            arrive(rows_taken(pair));
+        });
     }
 };
 
@@ -279,25 +241,17 @@ template <class Gemm, class Epilogue> INLINE void gemm_wgmma(Args in, u64 launch
     const u32 own = warp();
     if (threadIdx.x == 0) gemm.x.prefetch(), gemm.weights.prefetch();
     gemm.init_barriers();
-    DependentLaunch::begin(launch_flags);
-    // A block must outlast the arrivals and copies that the rest of its cluster sends it.
-    const auto end = [&] { gemm.sync_blocks(), DependentLaunch::end(launch_flags); };
-    if (own >= THREADS / WARP - 4) {
+    const DependentLaunch launch(launch_flags);
+    // Each thread starts with 96 registers.
+    constexpr bool IS_LARGE = Gemm::SUMS == 128;
+    if (own >= 2 * Gemm::PAIRS) {
         asm volatile("setmaxnreg.dec.sync.aligned.u32 32;");
         if (threadIdx.x == THREADS - WARP) gemm.produce();
-        __syncwarp();
-        end();
-    } else if (own >= Gemm::WARPS) {
-        if constexpr (THREADS == 512) {}
-        else if constexpr (Gemm::SUMS == 128) asm volatile("setmaxnreg.dec.sync.aligned.u32 64;");
-        else if constexpr (Gemm::SUMS == 96) asm volatile("setmaxnreg.dec.sync.aligned.u32 88;");
-        gemm.finish(Epilogue{in.cursor}, own - Gemm::WARPS);
-        end();
+    } else if (own >= Gemm::PAIRS) {
+        if constexpr (IS_LARGE) asm volatile("setmaxnreg.dec.sync.aligned.u32 64;");
+        gemm.finish(Epilogue{in.cursor}, own - Gemm::PAIRS);
     } else {
-        if constexpr (Gemm::SUMS == 128 || THREADS == 512) asm volatile("setmaxnreg.inc.sync.aligned.u32 160;");
-        else if constexpr (Gemm::SUMS == 96) asm volatile("setmaxnreg.inc.sync.aligned.u32 136;");
-        else asm volatile("setmaxnreg.inc.sync.aligned.u32 128;");
+        asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(IS_LARGE ? 160 : 128));
         gemm.multiply(own);
-        end();
     }
 }

@@ -20,10 +20,10 @@ struct OrderedSum {
 constexpr u32 RASTER_ROWS = 16;
 
 // The row and the column of a tile.
-template <u32 BAND_ROWS = RASTER_ROWS> INLINE uint2 rasterize(u32 tile, u32 row_tiles, u32 column_tiles) {
+INLINE uint2 rasterize(u32 tile, u32 row_tiles, u32 column_tiles) {
     if (row_tiles == 1) return {0, tile};
-    const u32 band = BAND_ROWS * column_tiles, top = tile / band * BAND_ROWS, in_band = tile % band;
-    const u32 height = min(row_tiles - top, BAND_ROWS);
+    const u32 band = RASTER_ROWS * column_tiles, top = tile / band * RASTER_ROWS, in_band = tile % band;
+    const u32 height = min(row_tiles - top, RASTER_ROWS);
     return {top + in_band % height, in_band / height};
 }
 

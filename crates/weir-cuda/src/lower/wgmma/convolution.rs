@@ -36,7 +36,7 @@ pub fn suits(&Convolve { ref convolution, dtype, .. }: &Convolve) -> bool {
             && corners(*axis).iter().all(|&corner| i8::try_from(corner).is_ok())
     };
     dtype.size() == 2
-        && x("CONV", 0) == 1
+        && x("CONV", 1) == 1
         && convolution.result != Role::Weights
         && convolution.groups == 1
         && convolution.rank <= 2

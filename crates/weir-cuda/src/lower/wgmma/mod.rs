@@ -14,6 +14,7 @@ use weir_ir::kernel::{Access, Arg, Fused, Kernel, Op, Value};
 
 /// The steps of K in a stage.
 const DEPTH: usize = 64;
+const THREADS: usize = 5 * 128;
 const BARRIER_BYTES: usize = 256;
 const MAX_STAGES: usize = 8;
 /// The epilogue's warps have registers for about this much.
@@ -24,12 +25,25 @@ pub fn x(name: &str, default: usize) -> usize {
     std::env::var(format!("WEIR_X_{name}")).map_or(default, |it| it.parse().unwrap())
 }
 
-/// A block's part of the result, and how many blocks share their weights.
+/// A block's part of the result.
 #[derive(Clone, Copy)]
 struct Tile {
     rows: usize,
     columns: usize,
-    cluster: usize,
+}
+
+impl Tile {
+    /// The fastest for a result of these sizes. All give the same bits.
+    fn choose(m: usize, n: usize, multiprocessors: usize) -> Tile {
+        // With the time that each takes, as measured. A small one loads more for its arithmetic.
+        const TILES: [(usize, usize, usize); 5] =
+            [(128, 256, 100), (256, 128, 102), (128, 128, 56), (256, 64, 78), (128, 64, 45)];
+        let time = |&(rows, columns, time): &(usize, usize, usize)| {
+            (m.div_ceil(rows) * n.div_ceil(columns)).div_ceil(multiprocessors) * time
+        };
+        let (rows, columns, _) = TILES.into_iter().min_by_key(time).unwrap_or(TILES[0]);
+        Tile { rows: x("ROWS", rows), columns: x("COLUMNS", columns) }
+    }
 }
 
 /// The left operand: its map, and the type in `gemm_wgmma.cu` that walks it, with its arguments.
@@ -58,30 +72,34 @@ pub fn takes_epilogue(kernel: &WithEpilogue) -> bool {
         Kernel::Convolve(it) => convolution::suits(it),
         _ => false,
     };
+    let is_along_rows = |strides: &[isize]| strides[0].abs() < 1 << 28 && (0..=1).contains(&strides[1]);
     let is_light = |value: &Value| match &value.op {
         Op::Scalar(_) => true,
-        Op::Load(Access { strides, .. }) | Op::Coordinate(strides) if strides[1] as usize > 1 => {
-            false
-        }
-        _ => value.dtype.size() <= 4,
+        Op::Load(Access { strides, .. }) | Op::Coordinate(strides) if !is_along_rows(strides) => false,
+        op => value.dtype.size() <= 4 && !is_long(op),
     };
     let loaded_bytes = |from: &Access| if from.strides[1] == 0 { 1 } else { from.dtype.size() };
     producer_suits
         && values.len() <= MAX_VALUES
         && values.iter().all(is_light)
         && kernel.loads().map(loaded_bytes).sum::<usize>() <= MAX_LOADED_BYTES
-        && stores.iter().all(|store| store.to.strides[1] == 1)
+        && stores.iter().all(|store| store.to.strides[1] == 1 && is_along_rows(&store.to.strides))
+}
+
+/// Whether `ops.cuh` makes it a call. A kernel of its own has more warps for so much arithmetic.
+fn is_long(op: &Op) -> bool {
+    use weir_ir::{BinaryOp::*, UnaryOp::*};
+    matches!(
+        op,
+        Op::Unary(Sin | Cos | Tan | Asin | Acos | Atan | Sinh | Cosh | Asinh | Acosh | Atanh, _)
+            | Op::Binary(Atan2 | Pow | Rem, ..)
+    )
 }
 
 impl Lowering<'_> {
     pub(super) fn gemm_wgmma(&mut self, WithEpilogue { producer, mut epilogue }: WithEpilogue) {
         let (gpu, m, n) = (self.abilities, epilogue.dims[0], epilogue.dims[1]);
-        let columns = x("COLUMNS", 192).min(n.next_multiple_of(64));
-        let rows = if columns <= 128 { x("ROWS", 256) } else { 128 };
-        let tile @ Tile { rows, columns, cluster } =
-            Tile { rows, columns, cluster: x("CLUSTER", 2) };
-        let threads = if columns == 192 { x("THREADS", 640) } else { 640 };
-        let instruction = if threads == 512 { 192 } else { columns.min(128) };
+        let tile @ Tile { rows, columns } = Tile::choose(m, n, gpu.multiprocessors);
         let Operands { left, weights, weights_shape, weights_stride, is_k_major, steps, bias } =
             match &producer {
                 Kernel::MatMul(it) => matmul::operands(it, tile),
@@ -90,14 +108,14 @@ impl Lowering<'_> {
             };
 
         let (dtype, mut arguments) = (left.map.dtype, Arguments::default());
-        let share = if is_k_major { columns } else { DEPTH } / cluster;
+        let stored_rows = if is_k_major { columns } else { DEPTH };
         arguments.tensor_map(left.map);
         arguments.tensor_map(TensorMap::of_matrix(
             weights,
             dtype,
             weights_shape,
             weights_stride,
-            share,
+            stored_rows,
         ));
         left.arguments.into_iter().for_each(|number| _ = arguments.stride(number));
         arguments.size(m).size(n).size(steps);
@@ -109,12 +127,11 @@ impl Lowering<'_> {
         let stages = ((gpu.shared_bytes - other_bytes) / stage_bytes).min(MAX_STAGES);
         let (element, kind, has_bias) = (type_name(dtype), left.kind, bias.is_some());
         let gemm = format!(
-            "WgmmaGemm<{element}, {kind}, {rows}, {columns}, {stages}, {cluster}, {is_k_major}, {has_bias}, {instruction}>"
+            "WgmmaGemm<{element}, {kind}, {rows}, {columns}, {stages}, {is_k_major}, {has_bias}>"
         );
-        let tiles = m.div_ceil(rows * cluster) * n.div_ceil(columns);
-        let blocks = cluster * tiles.min(gpu.multiprocessors / cluster);
-        let grid = Grid { blocks: [blocks, 1], threads: [threads, 1] };
-        let body = Body::WithEpilogue { gemm, cluster: cluster as u32, epilogue };
+        let tiles = m.div_ceil(rows) * n.div_ceil(columns);
+        let grid = Grid { blocks: [tiles.min(gpu.multiprocessors), 1], threads: [THREADS, 1] };
+        let body = Body::WithEpilogue { gemm, epilogue };
         self.launch_with_shared_memory(body, grid, stages * stage_bytes + other_bytes, arguments);
     }
 }
