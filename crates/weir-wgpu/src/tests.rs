@@ -60,7 +60,12 @@ fn fused_kernels() -> [Kernel; 4] {
     let inexact = [Rsqrt, Exp, Log2, Log1p, Tan, Asin, Acos, Atan, Tanh, Asinh, Acosh, Atanh];
     let whole = [Mul, Pow, Max, FloorDiv, Rem, Xor, Shl, Shr];
     [
-        fused(DType::F16, [8, 64, 1], &[&inexact[..], &[Erf, ErfInv, NormalCdf, NormalPdf]].concat(), &[Pow, Rem, Atan2]),
+        fused(
+            DType::F16,
+            [8, 64, 1],
+            &[&inexact[..], &[Erf, ErfInv, NormalCdf, NormalPdf]].concat(),
+            &[Pow, Rem, Atan2],
+        ),
         fused(DType::C64, [2, 9000, 1], &inexact, &[Div, Pow, Min]),
         fused(DType::I64, [2, 9000, 8], &[Abs, Sign, Not], &whole),
         fused(DType::I8, [3, 5, 1], &[Abs, Neg], &whole),

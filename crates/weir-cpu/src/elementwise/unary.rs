@@ -112,8 +112,12 @@ fn for_f64(op: UnaryOp) -> Option<Loop> {
         UnaryOp::Expm1 => elements!(|x: f64| double::expm1(x)),
         UnaryOp::Erf => elements!(plain |x: f64| libm::erf(x)),
         UnaryOp::ErfInv => elements!(|x: f64| double::erfinv(x)),
-        UnaryOp::NormalCdf => elements!(plain |x: f64| 0.5 * libm::erfc(-x * std::f64::consts::FRAC_1_SQRT_2)),
-        UnaryOp::NormalPdf => elements!(|x: f64| double::exp(x * x * -0.5) * crate::math::NORMAL_PEAK),
+        UnaryOp::NormalCdf => {
+            elements!(plain |x: f64| 0.5 * libm::erfc(-x * std::f64::consts::FRAC_1_SQRT_2))
+        }
+        UnaryOp::NormalPdf => {
+            elements!(|x: f64| double::exp(x * x * -0.5) * crate::math::NORMAL_PEAK)
+        }
         UnaryOp::Sigmoid => elements!(|x: f64| double::sigmoid(x)),
         UnaryOp::Exp => elements!(|x: f64| double::exp(x)),
         UnaryOp::Log => elements!(|x: f64| double::log(x)),

@@ -25,7 +25,8 @@ macro_rules! polynomial {
 use polynomial;
 
 /// The standard normal density at 0.
-pub const NORMAL_PEAK: f64 = std::f64::consts::FRAC_2_SQRT_PI * std::f64::consts::FRAC_1_SQRT_2 / 2.0;
+pub const NORMAL_PEAK: f64 =
+    std::f64::consts::FRAC_2_SQRT_PI * std::f64::consts::FRAC_1_SQRT_2 / 2.0;
 
 /// Defines the functions that read the same in either float type, from its `exp`, `split_exp` and
 /// `log`.

@@ -168,7 +168,18 @@ pub fn erf(x: f32) -> f32 {
 #[inline(always)]
 pub fn normal_cdf(x: f32) -> f32 {
     // The logarithm of twice the tail, over the distance: a minimax fit, weighted by the tail.
-    const LOG_TAIL: [f32; 10] = [-0.79788506, -0.318303, -0.036366146, 0.004844434, -2.8869727e-5, -0.00017684481, 4.697264e-5, -6.3599273e-6, 4.5934223e-7, -1.39185685e-8];
+    const LOG_TAIL: [f32; 10] = [
+        -0.79788506,
+        -0.318303,
+        -0.036366146,
+        0.004844434,
+        -2.8869727e-5,
+        -0.00017684481,
+        4.697264e-5,
+        -6.3599273e-6,
+        4.5934223e-7,
+        -1.39185685e-8,
+    ];
     let tail = 0.5 * decay(x.abs() * polynomial(x.abs(), LOG_TAIL));
     if x > 0.0 { 1.0 - tail } else { tail }
 }

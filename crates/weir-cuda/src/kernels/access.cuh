@@ -55,14 +55,44 @@ template <class T, int V> struct Pack {
         UNROLL for (int j = 0; j < V; ++j) if (j < valid) to[j * stride] = get(j);
     }
 
+    static INLINE bool is_aligned(u64 address) { return address % (BYTES < 16 ? BYTES : 16) == 0; }
+
     static INLINE bool moves_whole(const T* at, int valid) {
-        return V > 1 && BYTES >= 4 && valid >= V && (u64)at % (BYTES < 16 ? BYTES : 16) == 0;
+        return V > 1 && BYTES >= 4 && valid >= V && is_aligned((u64)at);
     }
 
     INLINE void load(const T* from, int valid) {
-        if (!moves_whole(from, valid)) {
-            load(from, valid, 1);
-        } else if constexpr (WORDS == 1) {
+        if (moves_whole(from, valid)) load_vector(from);
+        else load(from, valid, 1);
+    }
+
+    INLINE void store(T* to, int valid) const {
+        if (moves_whole(to, valid)) store_vector(to);
+        else store(to, valid, 1);
+    }
+
+    // For vectors that are never cut short. Were the paths for odd addresses unrolled, they would be
+    // predicated, and so take issue slots at every address.
+    INLINE void load_whole(const T* from, bool is_aligned) {
+        if (is_aligned) return load_vector(from);
+        _Pragma("unroll 1") for (int j = 0; j < V; ++j) shift_in(to_bits(from[j]));
+    }
+
+    INLINE void store_whole(T* to, bool is_aligned) const {
+        if (is_aligned) return store_vector(to);
+        Pack rest = *this;
+        _Pragma("unroll 1") for (int j = 0; j < V; ++j) to[j] = rest.get(0), rest.shift_in(0);
+    }
+
+    // Drops the first element, and adds one at the end.
+    INLINE void shift_in(Bits<T> bits) {
+        const auto word = [&](int w) -> u32 { return w < WORDS ? words[w] : (u64)bits >> 32 * (w - WORDS); };
+        UNROLL for (int w = 0; w < WORDS; ++w)
+            words[w] = SIZE == 8 ? word(w + 2) : __funnelshift_rc(words[w], word(w + 1), 8 * SIZE);
+    }
+
+    INLINE void load_vector(const T* from) {
+        if constexpr (WORDS == 1) {
             words[0] = *(const u32*)from;
         } else if constexpr (WORDS == 2) {
             const uint2 two = *(const uint2*)from;
@@ -76,11 +106,9 @@ template <class T, int V> struct Pack {
         }
     }
 
-    // With plain assignments the compiler would merge the two branches into narrow stores.
-    INLINE void store(T* to, int valid) const {
-        if (!moves_whole(to, valid)) {
-            store(to, valid, 1);
-        } else if constexpr (WORDS == 1) {
+    // With plain assignments the compiler would merge it with the other branch, into narrow stores.
+    INLINE void store_vector(T* to) const {
+        if constexpr (WORDS == 1) {
             __stwb((u32*)to, words[0]);
         } else if constexpr (WORDS == 2) {
             __stwb((uint2*)to, uint2{words[0], words[1]});

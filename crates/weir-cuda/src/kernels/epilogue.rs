@@ -21,7 +21,11 @@ impl Args {
     /// A pointer to the element at `row` and `column`.
     fn element(&mut self, Access { dtype, strides, .. }: &Access) -> String {
         let (start, stride) = (self.take(), self.row_stride(strides));
-        format!("element_at<{}>({start}, {stride}, row, column * {})", type_name(*dtype), strides[1])
+        format!(
+            "element_at<{}>({start}, {stride}, row, column * {})",
+            type_name(*dtype),
+            strides[1]
+        )
     }
 }
 
@@ -37,7 +41,11 @@ pub fn definition(Fused { values, stores, .. }: &Fused) -> String {
             _ if id == 0 => "product.get(j)".into(),
             Op::Scalar(_) => format!("from_bits<{ty}>({})", args.take()),
             Op::Coordinate(strides) => {
-                format!("({ty})(row * (u32){} + (column + j) * {})", args.row_stride(strides), strides[1])
+                format!(
+                    "({ty})(row * (u32){} + (column + j) * {})",
+                    args.row_stride(strides),
+                    strides[1]
+                )
             }
             Op::Load(from) if from.strides[1] == 0 => {
                 fields += &format!("{ty} p{id};\n");

@@ -14,7 +14,8 @@ pub const ANY_STRIDE: isize = 2;
 /// address or value and those strides that are [`ANY_STRIDE`].
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct FusedSource {
-    /// Its lengths and addresses are 0. Its strides are 0, 1 or [`ANY_STRIDE`].
+    /// Its lengths and addresses are 0. Its strides are 0, 1 or [`ANY_STRIDE`]. If it masks no lanes,
+    /// each vector is as aligned as its operand's first.
     pub nest: LoopNest,
     pub has_64_bit_offsets: bool,
 }
@@ -31,7 +32,15 @@ impl FusedSource {
     pub fn statements(&self) -> String {
         let (traversal, next_arg) = (self.nest.traversal, divisor_arg(self.nest.fused.dims.len()));
         let index = if self.has_64_bit_offsets { "i64" } else { "i32" };
-        let body = weir_gpu::render(&self.nest, &mut Cuda { traversal, next_arg });
+        let body = weir_gpu::render(
+            &self.nest,
+            &mut Cuda {
+                traversal,
+                next_arg,
+                masks_lanes: self.nest.masks_lanes,
+                operands: Vec::new(),
+            },
+        );
         format!("typedef {index} I;\n{body}")
     }
 }
@@ -44,6 +53,9 @@ fn divisor_arg(dim: usize) -> usize {
 struct Cuda {
     traversal: Traversal,
     next_arg: usize,
+    masks_lanes: bool,
+    /// The name, the address and the dtype of each array.
+    operands: Vec<(String, String, DType)>,
 }
 
 impl Cuda {
@@ -51,14 +63,20 @@ impl Cuda {
         self.next_arg += 1;
         format!("args[{}]", self.next_arg - 1)
     }
-}
 
-/// A call of `Pack::load` or `Pack::store`. Those without a stride use vector instructions.
-fn pack_call(method: &str, access: &VectorAccess) -> String {
-    let VectorAccess { vector, position, valid, .. } = access;
-    match access.stride {
-        "1" => format!("{vector}.{method}({position}, {valid});\n"),
-        stride => format!("{vector}.{method}({position}, {valid}, {stride});\n"),
+    /// A call of `Pack::load` or `Pack::store`. Those without a stride use vector instructions.
+    fn pack_call(&self, method: &str, access: &VectorAccess) -> String {
+        let VectorAccess { operand, vector, lanes, position, valid, .. } = access;
+        let is_whole = |dtype: &DType| !self.masks_lanes && *lanes > 1 && lanes * dtype.size() >= 4;
+        let whole =
+            self.operands.iter().find(|(name, _, dtype)| name == operand && is_whole(dtype));
+        match (access.stride, whole) {
+            ("1", Some((_, address, _))) => {
+                format!("{vector}.{method}_whole({position}, {vector}.is_aligned({address}));\n")
+            }
+            ("1", None) => format!("{vector}.{method}({position}, {valid});\n"),
+            (stride, _) => format!("{vector}.{method}({position}, {valid}, {stride});\n"),
+        }
     }
 }
 
@@ -86,13 +104,16 @@ pub(super) fn expression(op: &Op, dtype: DType, operands: &[(String, DType)]) ->
 }
 
 impl Renderer for Cuda {
-    fn bind(&mut self, _name: &str, operand: KernelParam) -> Binding {
+    fn bind(&mut self, name: &str, operand: KernelParam) -> Binding {
         let (base, strides) = match operand {
             KernelParam::Scalar(_, dtype) => {
                 (format!("from_bits<{}>({})", type_name(dtype), self.take_arg()), &[][..])
             }
             KernelParam::Load(it) | KernelParam::Store(it) => {
-                (format!("pointer<{}>({})", type_name(it.dtype), self.take_arg()), &it.strides[..])
+                let address = self.take_arg();
+                let pointer = format!("pointer<{}>({address})", type_name(it.dtype));
+                self.operands.push((name.into(), address, it.dtype));
+                (pointer, &it.strides[..])
             }
             KernelParam::Coordinate(strides) => ("0".into(), strides),
         };
@@ -153,11 +174,11 @@ impl Renderer for Cuda {
     }
 
     fn load(&self, access: &VectorAccess) -> String {
-        pack_call("load", access)
+        self.pack_call("load", access)
     }
 
     fn store(&self, access: &VectorAccess) -> String {
-        pack_call("store", access)
+        self.pack_call("store", access)
     }
 
     fn lane(&self, vector: &str, lane: &str) -> String {

@@ -153,7 +153,11 @@ impl Source {
             Body::WithEpilogue { gemm, epilogue } => {
                 definitions = epilogue::definition(epilogue);
                 let body = format!("gemm_wgmma<{gemm}, FusedEpilogue>(Args{{args}}, flags);\n");
-                (product_file!("tma.cuh", "matmul/epilogue.cuh", "matmul/gemm_wgmma.cu"), ", 1".into(), body)
+                (
+                    product_file!("tma.cuh", "matmul/epilogue.cuh", "matmul/gemm_wgmma.cu"),
+                    ", 1".into(),
+                    body,
+                )
             }
         };
         let (name, Source { args, alignment, threads, .. }) = (self.name(), self);

@@ -5,11 +5,29 @@ use super::{Lowering, MAX_BLOCK, MIN_BLOCK};
 use crate::kernels::{ANY_STRIDE, Body, FusedSource};
 use crate::lower::arguments::Arguments;
 use std::convert::Infallible;
-use weir_gpu::{FusedLaunch, Launcher, Limits, Size, copy_kernel};
-use weir_ir::DType;
+use weir_gpu::{FusedLaunch, Launcher, Limits, LoopNest, Size, copy_kernel};
 use weir_ir::kernel::{Access, Arg, Fused, Level, Op};
-use weir_ir::rewrite::Builder;
+use weir_ir::rewrite::{Builder, all_strides};
 use weir_ir::shape::contiguous_strides;
+use weir_ir::{DType, Strides};
+
+/// From this many elements on, a kernel is worth a second code that masks no lanes. Smaller ones keep
+/// one code for every length.
+const MIN_SPECIALIZED: usize = 1 << 20;
+
+/// Whether it is large, no vector is cut short, and an operand's vectors are all aligned alike.
+fn has_whole_vectors(LoopNest { fused, lanes, .. }: &mut LoopNest) -> bool {
+    let is_large = fused.extent().elements() >= super::x("WHOLE_MIN", MIN_SPECIALIZED);
+    let is_even = |strides: &&mut Strides| match strides.split_last() {
+        Some((1, others)) => {
+            others.iter().all(|stride| stride.unsigned_abs().is_multiple_of(*lanes))
+        }
+        _ => true,
+    };
+    is_large
+        && fused.dims.last().is_some_and(|length| length.is_multiple_of(*lanes))
+        && all_strides(fused).iter().all(is_even)
+}
 
 impl Lowering<'_> {
     pub(super) fn fused(&mut self, fused: Fused) {
@@ -60,6 +78,7 @@ impl Launcher for Lowering<'_> {
         launch.counts.iter().for_each(|&count| _ = arguments.divisor(count));
 
         let FusedLaunch { mut nest, grid, .. } = launch;
+        nest.masks_lanes = !has_whole_vectors(&mut nest);
         let mut largest_offset = nest.fused.extent().elements();
         let Fused { dims, values, stores, .. } = &mut nest.fused;
         let mut take = |arg: Option<&mut Arg>, strides: &mut [isize]| {

@@ -73,8 +73,8 @@ impl Producer {
 pub(super) struct Remat {
     /// In additions.
     pub cost: u32,
-    /// The one buffer that would be read in full.
-    pub source: Option<BufferId>,
+    /// The buffers that would be read in full.
+    pub sources: [Option<BufferId>; 2],
 }
 
 /// A store that a group makes, if a later kernel or a result needs the buffer.

@@ -1,7 +1,8 @@
 //! Which fused values a later kernel computes again, in place of a store and a load.
 //!
-//! A value qualifies if it is cheap, and comes from one full-size buffer whose elements are no
-//! wider. That is why the backward pass of GELU needs only its input.
+//! A value qualifies if it is cheap, and comes from one or two full-size buffers that together are no
+//! larger. That is why the backward pass of GELU needs only its input, and a 16-bit norm's stores no
+//! float32 terms for its weight's gradient.
 
 use super::Builder;
 use super::group::{FusedOp, Remat};
@@ -35,7 +36,7 @@ impl Builder {
         count: usize,
         layout: Option<&AccessPattern>,
     ) -> Option<Remat> {
-        let mut remat = Remat { cost: cost(op), source: None };
+        let mut remat = Remat { cost: cost(op), sources: [None; 2] };
         for operand in operands {
             let buffer = &self.buffers[operand.buffer];
             let producer = self.producer(operand.buffer);
@@ -43,23 +44,27 @@ impl Builder {
             let is_aligned = is_whole && producer.is_some_and(|it| it.is_read_in_order_by(operand));
             let is_sequential = operand.is_in_order()
                 || layout == Some(&operand.pattern) && operand.offset.is_zero();
-            let source = match producer.and_then(|producer| producer.remat) {
+            let sources = match producer.and_then(|producer| producer.remat) {
                 Some(inner) if !buffer.stored && (is_aligned || buffer.elements == 1) => {
                     remat.cost += inner.cost;
-                    inner.source
+                    inner.sources
                 }
-                _ if matches!(buffer.origin, BufferOrigin::Scalar(_) | BufferOrigin::Iota) => None,
-                _ if count == 1 || operand.pattern.broadcasts() => None,
-                _ if is_aligned || is_whole && is_sequential => Some(operand.buffer),
+                _ if matches!(buffer.origin, BufferOrigin::Scalar(_) | BufferOrigin::Iota) => {
+                    continue;
+                }
+                _ if count == 1 || operand.pattern.broadcasts() => continue,
+                _ if is_aligned || is_whole && is_sequential => [Some(operand.buffer), None],
                 _ => return None,
             };
-            if source.is_some() && remat.source.is_some() && source != remat.source {
-                return None;
+            for source in sources.into_iter().filter(Option::is_some) {
+                *remat.sources.iter_mut().find(|it| it.is_none() || **it == source)? = source;
             }
-            remat.source = remat.source.or(source);
         }
-        let read = remat.source.map_or(0, |source| self.buffers[source].dtype.size());
+        let read =
+            remat.sources.iter().flatten().map(|&it| self.buffers[it].dtype.size()).sum::<usize>();
+        // A CPU would pay more for the arithmetic than for the store.
+        let is_cheap = remat.sources[1].is_none() || !self.target.is_host && count > 1;
         let most = if count == 1 { MAX_UNIFORM_COST } else { MAX_COST };
-        (remat.cost <= most && read <= dtype.size()).then_some(remat)
+        (is_cheap && remat.cost <= most && read <= dtype.size()).then_some(remat)
     }
 }

@@ -374,11 +374,14 @@ impl Builder {
                         let (op, operands) = (producer.op, producer.operands.clone());
                         return self.build(attempt, op, dtype, &operands, space);
                     }
-                    // A small kernel casts a broadcast array, such as a norm's weight, for itself.
+                    // A kernel casts a broadcast array, such as a norm's weight, for itself. A GPU
+                    // would wait longer for a launch than it takes to widen it in every row.
                     if let (FusedOp::Cast, None, [from]) =
                         (producer.op, &producer.layout, &producer.operands[..])
                         && is_worth_it
-                        && count <= SMALL_KERNEL
+                        && (count <= SMALL_KERNEL
+                            || !self.target.is_host
+                                && self.buffers[from.buffer].dtype.size() < dtype.size())
                         && operand.pattern.broadcasts()
                         && from.is_in_order()
                         && self.producer(from.buffer).is_none()

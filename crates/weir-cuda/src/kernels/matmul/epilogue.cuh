@@ -12,24 +12,13 @@ template <class T> INLINE void prefetch_row(const T* at, int count) {
                  :: "l"((u64)at / 16 * 16), "r"(count * (u32)sizeof(T) / 16 * 16));
 }
 
-// Drops the first element, and adds one at the end.
-template <class T> INLINE void shift_in(Pack<T, 8>& eight, u32 bits) {
-    UNROLL for (int w = 0; w < eight.WORDS; ++w)
-        eight.words[w] = __funnelshift_rc(eight.words[w], w + 1 < eight.WORDS ? eight.words[w + 1] : bits, 8 * sizeof(T));
-}
-
-// Unrolled, the paths for odd addresses would be predicated, and cost aligned ones their issue slots.
 template <class T> INLINE Pack<T, 8> load_eight(const T* from) {
     Pack<T, 8> eight;
-    if (eight.moves_whole(from, 8)) eight.load(from, 8);
-    else _Pragma("unroll 1") for (int j = 0; j < 8; ++j) shift_in(eight, to_bits(from[j]));
+    eight.load_whole(from, eight.is_aligned((u64)from));
     return eight;
 }
 
-template <class T> INLINE void store_eight(T* to, Pack<T, 8> eight) {
-    if (eight.moves_whole(to, 8)) eight.store(to, 8);
-    else _Pragma("unroll 1") for (int j = 0; j < 8; ++j) to[j] = eight.get(0), shift_in(eight, 0);
-}
+template <class T> INLINE void store_eight(T* to, Pack<T, 8> eight) { eight.store_whole(to, eight.is_aligned((u64)to)); }
 
 // Values that are yet to be cast to T. One instruction rounds and packs two 16-bit floats.
 template <class T, class S> INLINE void store_eight(T* to, const S (&values)[8]) {

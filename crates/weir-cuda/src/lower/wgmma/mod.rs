@@ -72,10 +72,13 @@ pub fn takes_epilogue(kernel: &WithEpilogue) -> bool {
         Kernel::Convolve(it) => convolution::suits(it),
         _ => false,
     };
-    let is_along_rows = |strides: &[isize]| strides[0].abs() < 1 << 28 && (0..=1).contains(&strides[1]);
+    let is_along_rows =
+        |strides: &[isize]| strides[0].abs() < 1 << 28 && (0..=1).contains(&strides[1]);
     let is_light = |value: &Value| match &value.op {
         Op::Scalar(_) => true,
-        Op::Load(Access { strides, .. }) | Op::Coordinate(strides) if !is_along_rows(strides) => false,
+        Op::Load(Access { strides, .. }) | Op::Coordinate(strides) if !is_along_rows(strides) => {
+            false
+        }
         op => value.dtype.size() <= 4 && !is_long(op),
     };
     let loaded_bytes = |from: &Access| if from.strides[1] == 0 { 1 } else { from.dtype.size() };
