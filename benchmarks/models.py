@@ -89,3 +89,39 @@ def ode_train(gpu: bool) -> Inputs:
 def ode_scan_train(gpu: bool) -> Inputs:
     """`ode_train` with its steps in a `scan`, which only weir and JAX have."""
     return ode_train(gpu)
+
+
+@workload(cpu_steps=2, gpu_steps=10, tolerance=0.1, check_fall=True)
+def conformer_train(gpu: bool) -> Inputs:
+    """Speech: strided convolutions, then attention beside gated depthwise ones with batch norms."""
+    layers, width, batch, frames = (6, 512, 32, 1000) if gpu else (2, 128, 4, 400)
+    labels = rng.integers(0, 1000, (batch, frames // 4), dtype=np.int32)
+    return {"batches": [[normal(batch, frames, 80, 1), labels]], "layers": layers, "width": width}
+
+
+@workload(cpu_steps=2, gpu_steps=10, tolerance=0.1, check_fall=True)
+def dlrm_train(gpu: bool) -> Inputs:
+    """A recommender: bags of embeddings, a few items being in most, and their pairwise products."""
+    batch, tables, items = (16384, 16, 50_000) if gpu else (1024, 8, 5000)
+    bags = (items * rng.random((tables, batch, 8)) ** 3).astype(np.int32)
+    dense = normal(batch, 13)
+    clicks = (dense[:, 0] + normal(batch) > 0).astype(np.float32)
+    pairs = np.flatnonzero(np.tri(tables + 1, k=-1)).astype(np.int32)
+    return {"batches": [[dense, bags, pairs, clicks]], "tables": tables, "items": items}
+
+
+@workload(cpu_steps=2, gpu_steps=10, tolerance=0.1, check_fall=True)
+def swin_train(gpu: bool) -> Inputs:
+    """Attention in shifted windows of 7 x 7, with a learned bias and heads of 32."""
+    batch, side, widths = (64, 224, (96, 192, 384)) if gpu else (4, 112, (64, 128))
+    down, across = np.divmod(np.arange(49, dtype=np.int32), 7)
+    offsets = (down[:, None] - down + 6) * 13 + across[:, None] - across + 6
+    masks = []
+    for stage in range(len(widths)):
+        # A shifted window at an edge wraps around, and its parts must not see each other.
+        length = side >> stage + 2
+        wrapped = (np.arange(length) >= length - 3).reshape(-1, 7)
+        part = (2 * wrapped[:, None, :, None] + wrapped[None, :, None, :]).reshape(-1, 1, 49)
+        masks.append(np.where(part[..., None] == part[:, :, None], 0, -100).astype(np.float32))
+    labels = rng.integers(0, 16, batch, dtype=np.int32)
+    return {"batches": [[normal(batch, side, side, 3), offsets, masks, labels]], "widths": widths}

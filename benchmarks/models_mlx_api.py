@@ -206,6 +206,104 @@ class ScannedFlow(Flow):
         return nn.losses.mse_loss(mx.scan(step, x, length=500)[0], goal)
 
 
+def feed_forward(width, activation):
+    up, down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+    return nn.Sequential(nn.LayerNorm(width), up, activation, down)
+
+
+class ConformerLayer(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.before, self.after = (feed_forward(width, nn.SiLU()) for _ in range(2))
+        self.first, self.second, self.last = (nn.LayerNorm(width) for _ in range(3))
+        self.qkv, self.gated = nn.Linear(width, 3 * width), nn.Linear(width, 2 * width)
+        self.out, self.back = (nn.Linear(width, width) for _ in range(2))
+        self.mix = nn.Conv1d(width, width, 31, padding=15, groups=width, bias=False)
+        self.norm = nn.BatchNorm(width)
+
+    def __call__(self, x):
+        x = x + 0.5 * self.before(x)
+        q, k, v = (split_heads(part, 64) for part in mx.split(self.qkv(self.first(x)), 3, -1))
+        x = x + self.out(attention(q, k, v, scale=0.125).transpose(0, 2, 1, 3).flatten(2))
+        x = x + self.back(nn.silu(self.norm(self.mix(nn.glu(self.gated(self.second(x)))))))
+        return self.last(x + 0.5 * self.after(x))
+
+
+class Conformer(nn.Module):
+    def __init__(self, layers, width):
+        super().__init__()
+        self.first, self.second = (nn.Conv2d(n, width // 4, 3, 2, 1) for n in (1, width // 4))
+        self.enter, self.head = nn.Linear(5 * width, width), nn.Linear(width, 1000)
+        self.layers = [ConformerLayer(width) for _ in range(layers)]
+
+    def __call__(self, x, labels):
+        x = self.enter(nn.relu(self.second(nn.relu(self.first(x.astype(COMPUTE))))).flatten(2))
+        for layer in self.layers:
+            x = layer(x)
+        return cross_entropy(self.head(x), labels)
+
+
+class Recommender(nn.Module):
+    def __init__(self, tables, items):
+        super().__init__()
+        self.tables = [nn.Embedding(items, 64) for _ in range(tables)]
+        self.bottom = [nn.Linear(*it) for it in itertools.pairwise((13, 512, 256, 64))]
+        widths = (64 + tables * (tables + 1) // 2, 1024, 1024, 512, 256)
+        self.top, self.head = (
+            [nn.Linear(*it) for it in itertools.pairwise(widths)],
+            nn.Linear(256, 1),
+        )
+
+    def __call__(self, dense, bags, pairs, clicks):
+        x = dense.astype(COMPUTE)
+        for layer in self.bottom:
+            x = nn.relu(layer(x))
+        means = [table(bag).mean(1) for table, bag in zip(self.tables, bags, strict=True)]
+        features = mx.stack([x, *means], 1)
+        x = mx.concatenate([x, (features @ features.swapaxes(1, 2)).flatten(1)[:, pairs]], 1)
+        for layer in self.top:
+            x = nn.relu(layer(x))
+        return nn.losses.binary_cross_entropy(self.head(x)[:, 0].astype(mx.float32), clicks)
+
+
+class WindowLayer(nn.Module):
+    def __init__(self, width, shift):
+        super().__init__()
+        self.norm, self.places = nn.LayerNorm(width), nn.Embedding(13 * 13, width // 32)
+        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.mlp, self.shift = feed_forward(width, nn.GELU()), shift
+
+    def __call__(self, x, offsets, mask):
+        (batch, side, _, width), h = x.shape, self.norm(x)
+        bias = self.places(offsets).transpose(2, 0, 1)
+        if self.shift:
+            h = mx.roll(h, (-self.shift, -self.shift), (1, 2))
+            bias = mx.tile(bias + mask.astype(COMPUTE), (batch, 1, 1, 1))
+        h = h.reshape(batch, side // 7, 7, -1, 7, width).swapaxes(2, 3).reshape(-1, 49, width)
+        q, k, v = (split_heads(part, 32) for part in mx.split(self.qkv(h), 3, -1))
+        h = self.out(attention(q, k, v, scale=32**-0.5, mask=bias).swapaxes(1, 2).flatten(2))
+        h = h.reshape(batch, side // 7, -1, 7, 7, width).swapaxes(2, 3).reshape(x.shape)
+        x = x + (mx.roll(h, (self.shift, self.shift), (1, 2)) if self.shift else h)
+        return x + self.mlp(x)
+
+
+class Swin(nn.Module):
+    def __init__(self, widths):
+        super().__init__()
+        sides = zip(itertools.pairwise((3, *widths)), (4, 2, 2), strict=False)
+        self.merges = [nn.Conv2d(*pair, side, side) for pair, side in sides]
+        self.stages = [[WindowLayer(width, shift) for shift in (0, 3)] for width in widths]
+        self.norm, self.head = nn.LayerNorm(widths[-1]), nn.Linear(widths[-1], 16)
+
+    def __call__(self, x, offsets, masks, labels):
+        x = x.astype(COMPUTE)
+        for merge, stage, mask in zip(self.merges, self.stages, masks, strict=True):
+            x = merge(x)
+            for layer in stage:
+                x = layer(x, offsets, mask)
+        return cross_entropy(self.head(self.norm(x).mean((1, 2))), labels)
+
+
 def bert_train(inputs: Inputs) -> Run:
     return trainer(Bert(inputs["layers"], inputs["width"]), inputs, rate=1e-4)
 
@@ -236,3 +334,15 @@ def ode_train(inputs: Inputs) -> Run:
 
 def ode_scan_train(inputs: Inputs) -> Run:
     return trainer(ScannedFlow(), inputs, mx.float32, 1e-2)
+
+
+def conformer_train(inputs: Inputs) -> Run:
+    return trainer(Conformer(inputs["layers"], inputs["width"]), inputs, rate=1e-4)
+
+
+def dlrm_train(inputs: Inputs) -> Run:
+    return trainer(Recommender(inputs["tables"], inputs["items"]), inputs)
+
+
+def swin_train(inputs: Inputs) -> Run:
+    return trainer(Swin(inputs["widths"]), inputs, rate=1e-4)

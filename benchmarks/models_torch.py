@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+from collections import OrderedDict
 
 import torch
 import torch.nn.functional as F
@@ -19,7 +20,7 @@ torch.backends.cudnn.allow_tf32 = False
 
 def trainer(model, inputs: Inputs, dtype=COMPUTE, rate=3e-4, whole=True) -> Run:
     for name, param in model.named_parameters():
-        view = param.data.permute(0, 2, 3, 1) if param.ndim == 4 else param.data
+        view = param.data.movedim(1, -1) if param.ndim > 2 else param.data
         name = re.sub(r"weight_ih_l0", "Wx", re.sub(r"weight_hh_l0", "Wh", name))
         view.copy_(torch.from_numpy(initial(name, tuple(view.shape))))
     model = model.to(DEVICE, dtype, memory_format=torch.channels_last)
@@ -218,6 +219,107 @@ class Flow(nn.Module):
         return F.mse_loss(x, goal)
 
 
+def feed_forward(width, activation):
+    up, down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+    layers = nn.Sequential(nn.LayerNorm(width), up, activation, down)
+    return nn.Sequential(OrderedDict(layers=layers))  # for the names that MLX gives
+
+
+class ConformerLayer(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.before, self.after = (feed_forward(width, nn.SiLU()) for _ in range(2))
+        self.first, self.second, self.last = (nn.LayerNorm(width) for _ in range(3))
+        self.qkv, self.gated = nn.Linear(width, 3 * width), nn.Linear(width, 2 * width)
+        self.out, self.back = (nn.Linear(width, width) for _ in range(2))
+        self.mix = nn.Conv1d(width, width, 31, padding=15, groups=width, bias=False)
+        self.norm = nn.BatchNorm1d(width)
+
+    def forward(self, x):
+        x = x + 0.5 * self.before(x)
+        q, k, v = (split_heads(part, 64) for part in self.qkv(self.first(x)).chunk(3, -1))
+        x = x + self.out(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+        h = F.glu(self.gated(self.second(x))).transpose(1, 2)
+        x = x + self.back(F.silu(self.norm(self.mix(h))).transpose(1, 2))
+        return self.last(x + 0.5 * self.after(x))
+
+
+class Conformer(nn.Module):
+    def __init__(self, layers, width):
+        super().__init__()
+        self.first, self.second = (nn.Conv2d(n, width // 4, 3, 2, 1) for n in (1, width // 4))
+        self.enter, self.head = nn.Linear(5 * width, width), nn.Linear(width, 1000)
+        self.layers = nn.ModuleList(ConformerLayer(width) for _ in range(layers))
+
+    def forward(self, x, labels):
+        x = F.relu(self.second(F.relu(self.first(x.to(COMPUTE).permute(0, 3, 1, 2)))))
+        x = self.enter(x.permute(0, 2, 3, 1).flatten(2))
+        for layer in self.layers:
+            x = layer(x)
+        return cross_entropy(self.head(x), labels)
+
+
+class Recommender(nn.Module):
+    def __init__(self, tables, items):
+        super().__init__()
+        self.tables = nn.ModuleList(nn.Embedding(items, 64) for _ in range(tables))
+        self.bottom = nn.ModuleList(nn.Linear(*it) for it in itertools.pairwise((13, 512, 256, 64)))
+        widths = (64 + tables * (tables + 1) // 2, 1024, 1024, 512, 256)
+        self.top = nn.ModuleList(nn.Linear(*it) for it in itertools.pairwise(widths))
+        self.head = nn.Linear(256, 1)
+
+    def forward(self, dense, bags, pairs, clicks):
+        x = dense.to(COMPUTE)
+        for layer in self.bottom:
+            x = F.relu(layer(x))
+        means = [table(bag).mean(1) for table, bag in zip(self.tables, bags, strict=True)]
+        features = torch.stack([x, *means], 1)
+        x = torch.cat([x, (features @ features.swapaxes(1, 2)).flatten(1)[:, pairs]], 1)
+        for layer in self.top:
+            x = F.relu(layer(x))
+        return F.binary_cross_entropy_with_logits(self.head(x)[:, 0].float(), clicks)
+
+
+class WindowLayer(nn.Module):
+    def __init__(self, width, shift):
+        super().__init__()
+        self.norm, self.places = nn.LayerNorm(width), nn.Embedding(13 * 13, width // 32)
+        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.mlp, self.shift = feed_forward(width, nn.GELU()), shift
+
+    def forward(self, x, offsets, mask):
+        (batch, side, _, width), h = x.shape, self.norm(x)
+        bias = self.places(offsets).permute(2, 0, 1).contiguous()
+        if self.shift:
+            h = torch.roll(h, (-self.shift, -self.shift), (1, 2))
+            bias = torch.tile(bias + mask.to(COMPUTE), (batch, 1, 1, 1))
+        h = h.reshape(batch, side // 7, 7, -1, 7, width).swapaxes(2, 3).reshape(-1, 49, width)
+        q, k, v = (split_heads(part, 32) for part in self.qkv(h).chunk(3, -1))
+        h = self.out(F.scaled_dot_product_attention(q, k, v, bias).swapaxes(1, 2).flatten(2))
+        h = h.reshape(batch, side // 7, -1, 7, 7, width).swapaxes(2, 3).reshape(x.shape)
+        x = x + (torch.roll(h, (self.shift, self.shift), (1, 2)) if self.shift else h)
+        return x + self.mlp(x)
+
+
+class Swin(nn.Module):
+    def __init__(self, widths):
+        super().__init__()
+        sides = zip(itertools.pairwise((3, *widths)), (4, 2, 2), strict=False)
+        self.merges = nn.ModuleList(nn.Conv2d(*pair, side, side) for pair, side in sides)
+        self.stages = nn.ModuleList(
+            nn.ModuleList(WindowLayer(width, shift) for shift in (0, 3)) for width in widths
+        )
+        self.norm, self.head = nn.LayerNorm(widths[-1]), nn.Linear(widths[-1], 16)
+
+    def forward(self, x, offsets, masks, labels):
+        x = x.to(COMPUTE)
+        for merge, stage, mask in zip(self.merges, self.stages, masks, strict=True):
+            x = merge(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+            for layer in stage:
+                x = layer(x, offsets, mask)
+        return cross_entropy(self.head(self.norm(x).mean((1, 2))), labels)
+
+
 def bert_train(inputs: Inputs) -> Run:
     return trainer(Bert(inputs["layers"], inputs["width"]), inputs, rate=1e-4)
 
@@ -244,3 +346,15 @@ def graph_train(inputs: Inputs) -> Run:
 
 def ode_train(inputs: Inputs) -> Run:
     return trainer(Flow(), inputs, torch.float32, 1e-2, whole=False)
+
+
+def conformer_train(inputs: Inputs) -> Run:
+    return trainer(Conformer(inputs["layers"], inputs["width"]), inputs, rate=1e-4)
+
+
+def dlrm_train(inputs: Inputs) -> Run:
+    return trainer(Recommender(inputs["tables"], inputs["items"]), inputs)
+
+
+def swin_train(inputs: Inputs) -> Run:
+    return trainer(Swin(inputs["widths"]), inputs, rate=1e-4)
