@@ -105,7 +105,9 @@ fn columns(extent: Extent) -> (usize, usize) {
     let each = if vectors >= 1 << 17 { 16 * UNROLL } else { short };
     let threads = threads_for(extent.reduced, each).min(BLOCK / across);
     let wanted_splits = MANY_BLOCKS.div_ceil(vectors.div_ceil(BLOCK / threads));
-    // The upper bound keeps a thread's serial sum short, and so accurate.
-    let terms = extent.reduced.div_ceil(threads * wanted_splits).clamp(32, 256);
+    // A few more terms are not worth a second launch. The upper bound keeps a thread's serial sum
+    // short, and so accurate.
+    let fewest = if extent.reduced <= 128 * threads { 32 } else { 16 };
+    let terms = extent.reduced.div_ceil(threads * wanted_splits).clamp(fewest, 256);
     (threads, threads * terms.next_multiple_of(UNROLL))
 }
