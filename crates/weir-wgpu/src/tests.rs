@@ -66,7 +66,12 @@ fn fused_kernels() -> [Kernel; 4] {
     let inexact = [Rsqrt, Exp, Log2, Log1p, Tan, Asin, Acos, Atan, Tanh, Asinh, Acosh, Atanh];
     let whole = [Mul, Pow, Max, FloorDiv, Rem, Xor, Shl, Shr];
     [
-        fused(DType::F16, [8, 64, 1], &[&inexact[..], &[Erf, ErfInv]].concat(), &[Pow, Rem, Atan2]),
+        fused(
+            DType::F16,
+            [8, 64, 1],
+            &[&inexact[..], &[Erf, ErfInv, NormalCdf, NormalPdf]].concat(),
+            &[Pow, Rem, Atan2],
+        ),
         fused(DType::C64, [2, 9000, 1], &inexact, &[Div, Pow, Min]),
         fused(DType::I64, [2, 9000, 8], &[Abs, Sign, Not], &whole),
         fused(DType::I8, [3, 5, 1], &[Abs, Neg], &whole),
@@ -78,7 +83,17 @@ fn products() -> Vec<Kernel> {
     let plain = [[1, 64, 4096], [70, 30, 9], [2048, 2048, 64]].map(|[m, n, k]| {
         let addend = Some(Addend { c: dense(dtype, &[m, n]), alpha: 0, beta: 0 });
         let (a, b) = (dense(dtype, &[m, k]), dense(dtype, &[k, n]));
-        Kernel::MatMul(MatMul { batch: [][..].into(), m, n, k, a, b, addend, out: 2 })
+        Kernel::MatMul(MatMul {
+            batch: [][..].into(),
+            m,
+            n,
+            k,
+            dtype: a.dtype,
+            a,
+            b,
+            addend,
+            out: 2,
+        })
     });
     let quantized = Mode::ALL.map(|mode| {
         let has_experts = mode != Mode::Mxfp8;
