@@ -73,6 +73,8 @@ pub trait Renderer {
     fn unrolled(&self, index: &str, count: usize, body: &str) -> String;
     /// The body of an unrolled loop, which does nothing where `condition` holds.
     fn skip_if(&self, condition: &str, body: &str) -> String;
+    /// Whether a vector past a row's end loads the row's first one, so that no load is in a branch.
+    const LOADS_WITHOUT_BRANCHES: bool = false;
     fn select(&self, condition: &str, if_true: &str, if_false: &str) -> String;
 
     fn load_element(&self, operand: &str, position: &str) -> String;
@@ -376,8 +378,8 @@ impl<'a, R: Renderer> Printer<'a, R> {
         loads + &self.for_lanes(Level::Row, &self.assign(&ids))
     }
 
-    /// A loop over those of a step's vectors that exist.
-    fn for_vectors(&mut self, body: &str) -> String {
+    /// A loop over those of a step's vectors that exist, or over all with the first for the others.
+    fn for_vectors(&mut self, body: &str, takes_all: bool) -> String {
         let LoopNest { lanes, run, unroll, traversal, .. } = *self.nest;
         let mut head = String::new();
         if self.along_rows() {
@@ -396,8 +398,9 @@ impl<'a, R: Renderer> Printer<'a, R> {
             head += &self.renderer.declare("I", "r", "start + k * blockDim.y + threadIdx.y");
             head += &self.renderer.declare("int", "valid", "rows");
         }
-        let body = self.coordinates("r", &self.reduced().collect::<Vec<_>>()) + body;
-        let body = head + &self.renderer.skip_if("r >= end", &body);
+        let index = if takes_all { self.renderer.select("r < end", "r", "0") } else { "r".into() };
+        let body = self.coordinates(&index, &self.reduced().collect::<Vec<_>>()) + body;
+        let body = head + &if takes_all { body } else { self.renderer.skip_if("r >= end", &body) };
         self.renderer.unrolled("k", self.nest.vectors(), &body)
     }
 
@@ -420,7 +423,7 @@ impl<'a, R: Renderer> Printer<'a, R> {
         let totals: Vec<usize> = reductions.iter().map(|it| it.id).collect();
         let mut text = self.for_lanes(Level::Row, &self.assign(&totals));
         let (declarations, loads): (String, String) = self.loads(&ids).unzip();
-        let loads = declarations.clone() + &self.for_vectors(&loads);
+        let loads = declarations.clone() + &self.for_vectors(&loads, R::LOADS_WITHOUT_BRANCHES);
         let step = self.step(&ids, &reductions, is_last);
         if let Traversal::Rows { in_registers: true } = traversal {
             ids.iter().for_each(|&id| self.in_registers[id] = true);
@@ -499,7 +502,7 @@ impl<'a, R: Renderer> Printer<'a, R> {
         if stores {
             per_vector += &self.stores(Level::Element);
         }
-        text + &self.for_vectors(&per_vector) + &self.for_lanes(Level::Row, &per_row)
+        text + &self.for_vectors(&per_vector, false) + &self.for_lanes(Level::Row, &per_row)
     }
 
     fn stores(&self, level: Level) -> String {

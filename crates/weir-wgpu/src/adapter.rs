@@ -3,7 +3,6 @@
 use crate::abilities::{Abilities, Language, Matrices};
 use crate::context::Context;
 use crate::device::Device;
-use crate::platform;
 use pollster::block_on;
 use weir_ir::backend::{Backend, DeviceInfo};
 use weir_ir::{Error, Result, invalid};
@@ -103,13 +102,13 @@ impl Adapter {
             },
             ..Default::default()
         };
-        let (device, queue) = platform::open(&self.0, &descriptor).map_err(|error| {
+        let (device, queue) = block_on(self.0.request_device(&descriptor)).map_err(|error| {
             Error::Device(format!("[gpu] {} could not be opened: {error}", about.name))
         })?;
         let info = DeviceInfo {
             name: about.name,
             architecture: about.backend.to_string(),
-            memory: platform::memory(&self.0),
+            memory: self.memory(),
             page: PAGE,
             largest_buffer: Some(descriptor.required_limits.max_buffer_size as usize),
             ordinal: 0,
@@ -153,6 +152,31 @@ impl Adapter {
         let has_room = self.0.limits().max_compute_workgroup_storage_size as usize >= size << 11;
         let is_usable = self.0.features().contains(MATRICES) && has_room && lanes[1] <= 64;
         is_usable.then_some(Matrices { size, lanes: lanes.map(|it| it as usize), language })
+    }
+
+    /// The largest heap that is local to the device.
+    #[cfg(not(target_vendor = "apple"))]
+    fn memory(&self) -> usize {
+        const DEVICE_LOCAL: u32 = 1;
+        // SAFETY: the handles are only asked for their properties, while the adapter lives.
+        let properties = unsafe {
+            self.0.as_hal::<wgpu::hal::api::Vulkan>().map(|adapter| {
+                let instance = adapter.shared_instance().raw_instance();
+                instance.get_physical_device_memory_properties(adapter.raw_physical_device())
+            })
+        };
+        let heaps = properties.iter().flat_map(|properties| properties.memory_heaps_as_slice());
+        let local = heaps.filter(|heap| heap.flags.as_raw() & DEVICE_LOCAL != 0);
+        local.map(|heap| heap.size as usize).max().unwrap_or(0)
+    }
+
+    /// The part of the memory, which it shares with the CPU, that the device recommends using.
+    #[cfg(target_vendor = "apple")]
+    fn memory(&self) -> usize {
+        use objc2_metal::MTLDevice;
+        // SAFETY: the device is only asked for a property, while the adapter lives.
+        let adapter = unsafe { self.0.as_hal::<wgpu::hal::api::Metal>() };
+        adapter.map_or(0, |adapter| adapter.raw_device().recommendedMaxWorkingSetSize() as usize)
     }
 }
 

@@ -36,6 +36,7 @@ impl Device {
             context,
             blocks: Mutex::new(blocks),
             pipelines: Mutex::default(),
+            mirror: Mutex::default(),
             queue,
             faults,
         };
@@ -80,7 +81,8 @@ impl Pages for Device {
         context.guard(|| blocks.lock().map(context, start, bytes))
     }
 
-    unsafe fn unmap(&self, start: Address, _bytes: usize) {
+    unsafe fn unmap(&self, start: Address, bytes: usize) {
+        self.shared.mirror.lock().forget(&(start..start + bytes as Address));
         self.shared.blocks.lock().unmap(start);
     }
 }
@@ -102,6 +104,7 @@ impl Backend for Device {
     unsafe fn upload(&self, to: Address, bytes: &[u8]) -> Result<()> {
         let Shared { context, queue, .. } = &*self.shared;
         let (buffer, start) = self.locate(to);
+        self.shared.mirror.lock().forget(&(to..to + bytes.len().next_multiple_of(4) as Address));
         context.guard(|| {
             for (offset, piece) in (start..).step_by(PIECE_BYTES).zip(bytes.chunks(PIECE_BYTES)) {
                 if piece.len().is_multiple_of(4) {
@@ -118,8 +121,11 @@ impl Backend for Device {
         })
     }
 
-    /// wgpu has one queue, so this waits for what is in it.
+    /// wgpu has one queue, so this waits for what is in it, unless the mirror has the bytes.
     unsafe fn download(&self, from: Address, bytes: &mut [u8]) -> Result<()> {
+        if self.shared.context.guard(|| Ok(self.shared.mirror.lock().read(from, bytes)))? {
+            return Ok(());
+        }
         let step = PIECE_BYTES - 4;
         let mut pieces = (from..).step_by(step).zip(bytes.chunks_mut(step));
         self.shared

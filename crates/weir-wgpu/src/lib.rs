@@ -11,11 +11,9 @@ mod blocks;
 mod context;
 mod device;
 mod lower;
+mod mirror;
 mod ops;
 mod pipelines;
-#[cfg_attr(target_vendor = "apple", path = "metal.rs")]
-#[cfg_attr(not(target_vendor = "apple"), path = "vulkan.rs")]
-mod platform;
 mod program;
 mod queue;
 mod shader;

@@ -87,13 +87,13 @@ fn layout(context: &Context, bindings: usize) -> BindGroupLayout {
 }
 
 fn compile(context: &Context, source: &Source, layout: &BindGroupLayout) -> Result<Pipeline> {
-    let text = source.text();
     let is_vulkan = context.device.features().contains(wgpu::Features::PASSTHROUGH_SHADERS);
-    let words = is_vulkan.then(|| spirv::translate(&text, source.uses_subgroups)).transpose()?;
+    let text = source.text(is_vulkan);
+    let words = (is_vulkan && std::env::var("WEIR_VALIDATE").as_deref() != Ok("metal")).then(|| spirv::translate(&text, source.uses_subgroups)).transpose()?;
     // TEMP {
     if std::env::var("WEIR_VALIDATE").is_ok() && !source.views.is_empty() {
         let (module, info) = spirv::parse(&text)?;
-        let words = words.unwrap();
+        let words = words.unwrap_or(vec![0; text.len()]);
         let name = format!("/tmp/wj/spv/{}", words.len());
         std::fs::write(format!("{name}.wgsl"), &text).unwrap();
         std::fs::write(format!("{name}.spv"), bytemuck::cast_slice(&words)).unwrap();

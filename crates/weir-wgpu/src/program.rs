@@ -3,6 +3,7 @@
 use crate::blocks::{BATCH_BYTES, Blocks};
 use crate::context::Context;
 use crate::lower::{ALIGNMENT, Derived, FIRST_DERIVED, Lowering};
+use crate::mirror::Mirror;
 use crate::pipelines::{Pipeline, Pipelines};
 use crate::queue::{Queue, SLOT_BYTES};
 use crate::shader::{Parameter, Region};
@@ -22,6 +23,8 @@ pub struct Shared {
     pub context: Context,
     pub blocks: Mutex<Blocks>,
     pub pipelines: Mutex<Pipelines>,
+    /// It is locked after `blocks`.
+    pub mirror: Mutex<Mirror>,
     pub queue: Queue,
     /// The address of the first fault slot.
     pub faults: Address,
@@ -109,8 +112,9 @@ impl Command {
 
 /// Encodes and submits commands from the first on, until their parameters fill a batch. Returns how
 /// many it took.
-fn submit(shared: &Shared, commands: &mut [Command], table: &Table) -> Result<usize> {
+fn submit(shared: &Shared, commands: &mut [Command], table: &Table, ends_launch: bool) -> Result<usize> {
     let (context, blocks) = (&shared.context, &mut *shared.blocks.lock());
+    let (mirror, count) = (&mut *shared.mirror.lock(), commands.len());
     let mut encoder = context.device.create_command_encoder(&Default::default());
     // TEMP {
     let t0 = std::time::Instant::now();
@@ -141,6 +145,8 @@ fn submit(shared: &Shared, commands: &mut [Command], table: &Table) -> Result<us
             if region.address == FAULTS_ARG {
                 let slot = |address| (address - shared.faults) as usize / SLOT_BYTES;
                 cover(&mut slots, slot(addresses.start)..slot(addresses.end));
+            } else if view.is_written {
+                mirror.write(addresses.clone());
             }
             cover(&mut spans[view.binding], addresses);
         }
@@ -167,6 +173,9 @@ fn submit(shared: &Shared, commands: &mut [Command], table: &Table) -> Result<us
         taken += 1;
     }
     drop(pass);
+    if ends_launch && taken == count {
+        mirror.end_launch(context, blocks, &mut encoder)?;
+    }
     if !numbers.is_empty() {
         context.queue.write_buffer(&blocks.parameters, 0, bytemuck::cast_slice(&numbers));
     }
@@ -234,7 +243,8 @@ impl Program for Commands {
         let mut batch = FIRST_BATCH;
         while next < end {
             let commands = &mut self.commands[next..end.min(next + batch)];
-            next += self.shared.context.guard(|| submit(&self.shared, commands, &table))?;
+            let ends_launch = next + batch >= end;
+            next += self.shared.context.guard(|| submit(&self.shared, commands, &table, ends_launch))?;
             batch = (2 * batch).min(end);
         }
         Ok(())

@@ -1,7 +1,7 @@
 //! Builds one dispatch: a shader that has no sizes in it, and the numbers and memory that it takes.
 
 use crate::abilities::Abilities;
-use crate::ops::{narrow, widen};
+use crate::ops::narrow;
 use crate::source::{Source, THREADS, View, emit, names};
 use foldhash::HashSet;
 use std::fmt::Display;
@@ -173,6 +173,7 @@ impl Shader {
             name,
             dtype,
             is_written,
+            is_constant: false,
             has_quads,
             has_octets,
             is_aligned: true,
@@ -183,47 +184,48 @@ impl Shader {
 
     pub fn input(&mut self, name: &str, region: Region) {
         self.bind(name, region, false);
+        let view = self.source.views.last_mut().expect("it was just bound");
+        view.is_constant = std::env::var("WEIR_RW").is_err(); // TEMP
     }
 
     pub fn output(&mut self, name: &str, region: Region) {
         self.bind(name, region, true);
     }
 
-    /// Defines `NAME_quad(at, count)`: the first `count` of four floats, and zeros for the rest.
-    /// They lie `step` apart. For a 16-bit dtype, `NAME_eight(at, count)` likewise gives an octet's bits.
-    /// `NAME_two(at, count)` gives two quads.
+    /// Defines functions of `(at, count)` that load floats which lie `step` apart, the first `count` of
+    /// which exist. None has a branch, since a driver does not overlap loads that are in different ones.
+    ///
+    /// - `NAME_quad` gives four, with zeros for those that do not exist.
+    /// - `NAME_loose` gives four and `NAME_loose_two` eight, with anything for those.
+    /// - `NAME_eight`, for a 16-bit dtype, gives an octet's bits: anything if none exists, and else
+    ///   zeros for those that do not.
     pub fn float_input(&mut self, name: &str, region: Region, step: &str) {
-        let lanes = [0, 1, 2, 3].map(|lane| match region.has_quads {
-            true => format!("v[{lane}]"),
-            false => format!("{name}_get(select(0, at + {lane} * {step}, count > {lane}))"),
-        });
-        let lanes = lanes.map(|bits| widen(region.dtype, &bits)).join(", ");
-        let (load, exists) = match region.has_quads {
-            true => (format!("let v = {name}_get4(select(0, at, count > 0));"), "count > 0"),
-            false => (String::new(), "vec4i(count) > vec4i(0, 1, 2, 3)"),
+        let Region { dtype, has_quads, has_octets, .. } = region;
+        let mut define = |function: &str, result: &str, value: &str| {
+            self.function(format!("{name}_{function}(at: i32, count: i32) -> {result}"), value);
         };
-        self.line(format!("fn {name}_quad(at: i32, count: i32) -> vec4f {{ {load}"));
-        self.line(format!("return select(vec4f(), vec4f({lanes}), {exists}); }}"));
-        let pair = match region.has_octets {
-            true => format!("widen_octet_{}({name}_eight(at, count))", region.dtype),
-            false => format!("mat2x4f({name}_quad(at, count), {name}_quad(at + 4 * {step}, count - 4))"),
+        let lanes = [0, 1, 2, 3]
+            .map(|lane| format!("{name}_get(select(0, at + {lane} * {step}, count > {lane}))"));
+        let bits = match has_quads {
+            true => format!("{name}_get4(select(0, at, count > 0))"),
+            false => format!("vec4u({})", lanes.join(", ")),
         };
-        self.function(format!("{name}_two(at: i32, count: i32) -> mat2x4f"), pair);
-        if region.dtype.size() == 2 {
-            let loads = match (region.has_octets, region.has_quads) {
-                (true, _) if std::env::var("WEIR_NOBRANCH").is_ok() => format!("v = select(v, {name}_get8(select(0, at, count > 0)), count > 0);"), // TEMP
-                (true, _) => format!("if count > 0 {{ v = {name}_get8(at); }}"),
-                (_, true) => format!(
-                    "if count > 0 {{ v = vec4u(join_words({name}_get4(at)), 0, 0); }}
-                    if count > 4 {{ v = vec4u(v.xy, join_words({name}_get4(at + 4))); }}"
-                ),
-                _ => String::from_iter((0..8).map(|i| {
-                    let bits = format!("{name}_get(at + {i} * {step}) << {}u", i % 2 * 16);
-                    format!("if count > {i} {{ v[{}] |= {bits}; }}\n", i / 2)
-                })),
-            };
-            self.line(format!("fn {name}_eight(at: i32, count: i32) -> vec4u {{"));
-            self.line(format!("var v = vec4u();\n{loads}\nreturn v; }}"));
+        define("bits", "vec4u", &bits);
+        define("loose", "vec4f", &format!("widen_quad_{dtype}({name}_bits(at, count))"));
+        let count = if has_quads { "select(0, 4, count > 0)" } else { "count" };
+        define("quad", "vec4f", &format!("trimmed({name}_loose(at, count), {count})"));
+        let halves = ["at, count".to_string(), format!("at + 4 * {step}, count - 4")];
+        if has_octets {
+            define("eight", "vec4u", &format!("{name}_get8(select(0, at, count > 0))"));
+            define("loose_two", "mat2x4f", &format!("widen_octet_{dtype}({name}_eight(at, count))"));
+        } else {
+            let [low, high] = &halves;
+            define("loose_two", "mat2x4f", &format!("mat2x4f({name}_loose({low}), {name}_loose({high}))"));
+            if dtype.size() == 2 {
+                let words = format!("select(vec4u(), {name}_bits(at, count), vec4i({count}) > vec4i(0, 1, 2, 3))");
+                define("words", "vec2u", &format!("join_words({words})"));
+                define("eight", "vec4u", &format!("vec4u({name}_words({low}), {name}_words({high}))"));
+            }
         }
         self.input(name, region);
     }

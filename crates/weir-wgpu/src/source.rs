@@ -55,6 +55,9 @@ pub struct View {
     pub name: String,
     pub dtype: DType,
     pub is_written: bool,
+    /// Whether a driver is told that nothing writes it. Loads then take fewer instructions, but may be
+    /// put off until their use, after any branch between.
+    pub is_constant: bool,
     pub has_quads: bool,
     pub has_octets: bool,
     /// Whether its address lets a quad move as one vector.
@@ -158,8 +161,9 @@ impl Source {
         self.code.clone() + &unrolled(&self.templates.concat(), &self.code)
     }
 
-    /// Every binding is writable, since wgpu refuses a buffer that is bound in two ways at once.
-    pub fn text(&self) -> String {
+    /// To wgpu every binding is writable, since it refuses a buffer that is bound in two ways at once.
+    /// It does not see the shaders for Vulkan, so only those can say otherwise.
+    pub fn text(&self, is_vulkan: bool) -> String {
         let mut text = String::from(self.directives);
         let starts = self.views.iter().map(|view| format!("{}_start", view.name));
         let fields = self.parameters.iter().cloned().chain(starts).map(|name| name + ": i32, ");
@@ -178,8 +182,8 @@ impl Source {
                 };
             }
             let place = format!("@group(0) @binding({})", binding + 1);
-            let is_read_only = std::env::var("WEIR_READONLY").is_ok() && views.len() == 1 && !views[0].is_written; // TEMP
-            let mode = if is_read_only { "read" } else { "read_write" };
+            let is_constant = is_vulkan && matches!(views[..], [view] if view.is_constant);
+            let mode = if is_constant { "read" } else { "read_write" };
             emit!(text, "{place} var<storage, {mode}> memory{binding}: array<{element}>;");
         }
         emit!(text, "const THREADS = {};", self.threads());

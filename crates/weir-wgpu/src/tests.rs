@@ -200,13 +200,13 @@ fn others() -> [Kernel; 12] {
 }
 
 fn to_metal(source: &Source) -> String {
-    let (module, info) = spirv::parse(&source.text()).unwrap();
+    let (module, info) = spirv::parse(&source.text(false)).unwrap();
     let options = naga::back::msl::Options { lang_version: (2, 4), ..Default::default() };
     naga::back::msl::write_string(&module, &info, &options, &Default::default()).unwrap().0
 }
 
 fn workgroup_bytes(source: &Source) -> usize {
-    let (module, _) = spirv::parse(&source.text()).unwrap();
+    let (module, _) = spirv::parse(&source.text(false)).unwrap();
     let variables = module.global_variables.iter().map(|(_, variable)| variable);
     let shared = variables.filter(|variable| variable.space == naga::AddressSpace::WorkGroup);
     shared.map(|variable| module.types[variable.ty].inner.size(module.to_ctx()) as usize).sum()
@@ -257,7 +257,7 @@ fn matrices_of_float16_are_loaded_from_vectors_of_16_bytes_on_vulkan() {
         let on_matrices = Vec::from_iter(sources.iter().filter(|it| !it.directives.is_empty()));
         assert_eq!(on_matrices.len(), ON_MATRICES);
         for source in on_matrices {
-            let words = spirv::translate(&source.text(), true).unwrap();
+            let words = spirv::translate(&source.text(true), true).unwrap();
             let all = |opcode| spirv::instructions(&words).filter(move |it| it.0 == opcode).map(|it| it.1);
             let array_of = |pointer| all(ACCESS_CHAIN).find(|it| it[1] == pointer).map(|it| it[2]);
             let loaded = HashSet::from_iter(all(MATRIX_LOAD).filter_map(|it| array_of(it[2])));

@@ -66,18 +66,17 @@ impl Lowering {
         let (place, k_major) = match result {
             Role::Output => {
                 read("other", Role::Weights, taps * channels);
-                let place = "(channel_group * p.n + stored_row) * p.k + at, select(0, p.k - at, stored_row < p.n)";
+                let place = ["(channel_group * p.n + stored_row) * p.k + at", "select(0, p.k - at, stored_row < p.n)"];
                 (place, [true, true])
             }
             Role::Input => {
                 read("other", Role::Weights, channels);
-                let place = "(channel_group * p.k + divide(stored_row, p.features).y * p.taps + divide(stored_row, p.features).x) * p.n + at,
-                    select(0, p.n - at, stored_row < p.k)";
+                let place = ["(channel_group * p.k + divide(stored_row, p.features).y * p.taps + divide(stored_row, p.features).x) * p.n + at", "select(0, p.n - at, stored_row < p.k)"];
                 (place, [true, false])
             }
             Role::Weights => {
                 read("other", Role::Output, features);
-                let place = "(stored_row * p.batches + channel_group) * p.m + at, select(0, p.m - at, stored_row < p.k)";
+                let place = ["(stored_row * p.batches + channel_group) * p.m + at", "select(0, p.m - at, stored_row < p.k)"];
                 (place, [false, false])
             }
         };
@@ -91,7 +90,7 @@ impl Lowering {
         if in_octets {
             shader.constant("WHOLE_OCTETS", depth % 8 == 0);
             shader.source.templates.push(wgsl!("convolution_octets"));
-            let signature = format!("{patches}_octet({arguments}) -> vec4u");
+            let signature = format!("{patches}_octet({arguments}) -> Octet");
             shader.function(signature, "patch_octet(stored_row, at)");
             self.convolution_ranges(&mut shader, convolve)?;
         }
@@ -99,7 +98,7 @@ impl Lowering {
         let strides = strides.iter().map(|&stride| stride as isize).collect();
         let out = Access { address: convolve.out, dtype: convolve.dtype, strides };
         let gemm =
-            Gemm { method, batches: groups, m, n, k, k_major, out, has_epilogue: false, packed_run: None };
+            Gemm { method, batches: groups, m, n, k, k_major, out, has_epilogue: false, has_padding: true, packed_run: None };
         self.gemm("conv", shader, gemm)
     }
 

@@ -33,8 +33,9 @@ impl Lowering {
         {
             return self.dequantize_and_multiply(gemm, packing);
         }
+        let method = if is_gemv(m, n) { Method::Gemv } else { Method::Tiles };
         let mut shader = Shader::default();
-        shader.matrix("left", &dense(gemm.x.address, [batch, m, k]), &[batch, m, k], is_gemv(m, n));
+        shader.matrix("left", &dense(gemm.x.address, [batch, m, k]), &[batch, m, k], method);
         let (stored_rows, length) = gemm.weight_shape();
         let dims = [gemm.experts(), stored_rows, length];
         let mut locate = match &gemm.expert_indices {
@@ -54,7 +55,7 @@ impl Lowering {
                 let mut weights = gemm.weights.clone();
                 weights.strides.truncate(2);
                 weights.strides.push(1);
-                shader.matrix("right", &weights, &dims, is_gemv(m, n) && transposed);
+                shader.matrix("right", &weights, &dims, if transposed { method } else { Method::Tiles });
                 let step = shader.number("right_matrix_step", weights.strides[0]);
                 locate += &format!("right_base = max(expert, 0) * {step};");
             }
@@ -69,8 +70,7 @@ impl Lowering {
         let op = if gemm.packing.is_some() { "quantized_matmul" } else { "gather_mm" };
         let packed_run = gemm.packing.as_ref().filter(|_| transposed);
         let packed_run = packed_run.map(|it| run_of(it.format));
-        let method = if is_gemv(m, n) { Method::Gemv } else { Method::Tiles };
-        let gemm = Gemm { method, batches: batch, m, n, k, k_major, out, has_epilogue: true, packed_run };
+        let gemm = Gemm { method, batches: batch, m, n, k, k_major, out, has_epilogue: true, has_padding: false, packed_run };
         self.gemm(op, shader, gemm)
     }
 
@@ -103,7 +103,7 @@ impl Lowering {
             let a = access(gemm.x.address, [k, 1]);
             let b = access(panel, if transposed { [1, k] } else { [width, 1] });
             let batch = Default::default();
-            let product = MatMul { batch, m, n: width, k, a, b, addend: None, out: out.address };
+            let product = MatMul { batch, m, n: width, k, a, b, addend: None, dtype, out: out.address };
             self.matmul_into(&product, out)?;
         }
         Ok(())

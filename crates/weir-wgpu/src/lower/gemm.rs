@@ -31,7 +31,7 @@ const RUN: usize = 16;
 #[derive(Clone, Copy)]
 pub enum Method {
     /// The left operand must be K-major. The shader also defines `SIDE_pair(stored_row, at)`, which
-    /// gives two quads.
+    /// gives two quads, with anything outside the matrix.
     Gemv,
     /// With the bits of the GEMV, if the left operand is K-major.
     Tiles,
@@ -55,6 +55,8 @@ pub struct Gemm {
     pub out: Access,
     /// Whether the shader defines `epilogue(sums, is_first_split, row, column)`.
     pub has_epilogue: bool,
+    /// Whether an operand has octets within its bounds that do not exist.
+    pub has_padding: bool,
     /// For weights that are packed along K, how many fill whole words and share their factors.
     pub packed_run: Option<usize>,
 }
@@ -85,8 +87,8 @@ pub fn is_gemv(m: usize, n: usize) -> bool {
 
 impl Shader {
     /// Defines `side(stored_row, at)` for a matrix of `stored_rows` by `length`, the last two dimensions of
-    /// `access`. The matrix starts at `SIDE_base`, which `locate` sets.
-    pub fn matrix(&mut self, side: &str, access: &Access, dims: &[usize], in_octets: bool) {
+    /// `access`. The matrix starts at `SIDE_base`, which `locate` sets. `method` says how it will be read.
+    pub fn matrix(&mut self, side: &str, access: &Access, dims: &[usize], method: Method) {
         let (&[stored_rows, length], &[line_step, step]) = (
             dims.last_chunk().expect("it is a matrix"),
             access.strides.last_chunk().expect("it is a matrix"),
@@ -95,25 +97,26 @@ impl Shader {
         let length = self.number(format!("{side}_length"), length);
         let line_step = self.number(format!("{side}_line_step"), line_step);
         let step = if step == 1 { "1".into() } else { self.number(format!("{side}_step"), step) };
+        let in_octets = matches!(method, Method::Gemv | Method::Matrices(_));
         let region = if in_octets { Region::in_octets } else { Region::in_quads };
         self.float_input(side, region(access, dims), &step);
         self.line(format!("var<private> {side}_base: i32;"));
-        let place = format!(
-            "{side}_base + stored_row * {line_step} + at * {step}, select(0, {length} - at, stored_row < {stored_rows})"
-        );
-        self.loaders(side, side, &place, in_octets && access.dtype.size() == 2);
+        let position = format!("{side}_base + stored_row * {line_step} + at * {step}");
+        let count = format!("select(0, {length} - at, stored_row < {stored_rows})");
+        self.loaders(side, side, [&position, &count], matches!(method, Method::Matrices(_)));
     }
 
     /// Defines `side(stored_row, at)`, `SIDE_pair` and perhaps `SIDE_octet`, from a [`Shader::float_input`] and the
     /// expressions for its position and count.
-    pub fn loaders(&mut self, side: &str, input: &str, place: &str, in_octets: bool) {
+    pub fn loaders(&mut self, side: &str, input: &str, [position, count]: [&str; 2], in_octets: bool) {
+        let place = format!("{position}, {count}");
         let arguments = "stored_row: i32, at: i32";
         self.function(format!("{side}({arguments}) -> vec4f"), format!("{input}_quad({place})"));
         let signature = format!("{side}_pair({arguments}) -> mat2x4f");
-        self.function(signature, format!("{input}_two({place})"));
+        self.function(signature, format!("{input}_loose_two({place})"));
         if in_octets {
-            let signature = format!("{side}_octet({arguments}) -> vec4u");
-            self.function(signature, format!("{input}_eight({place})"));
+            let signature = format!("{side}_octet({arguments}) -> Octet");
+            self.function(signature, format!("Octet({input}_eight({place}), {count} > 0)"));
         }
     }
 }
@@ -171,10 +174,11 @@ fn gemv(shader: &mut Shader, gemm: &Gemm) -> (usize, usize) {
     shader.constant("RUN", run);
     shader.constant("CHAINS", chains);
     shader.constant("AT_ONCE", chains.min(16));
+    shader.constant("WHOLE_RUNS", k % run == 0);
     shader.constant("HAS_BATCHES", parts > 1);
     let step = if gemm.packed_run.is_some() { wgsl!("gemv_quantized") } else { wgsl!("gemv_dense") };
     shader.source.templates.extend([step, wgsl!("gemv")]);
-    shader.workgroup_bytes += 16 * (THREADS + THREADS / chains);
+    shader.workgroup_bytes += 20 * THREADS;
     ((parts * m.div_ceil(rows) * n.div_ceil(4)).div_ceil(THREADS / chains), k_chunk)
 }
 

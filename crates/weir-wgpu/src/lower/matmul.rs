@@ -61,8 +61,9 @@ impl Lowering {
                 dims.swap(rank, rank + 1);
             }
             let takes_matrices = matches!(method, Method::Matrices(_)) && side != "addend";
-            let takes_pairs = matches!(method, Method::Gemv) && (side == "left" || is_transposed);
-            shader.matrix(side, &access, &dims, takes_matrices || takes_pairs);
+            let takes_pairs = is_gemv && (side == "left" || is_transposed);
+            let read_as = if takes_matrices || takes_pairs { method } else { Method::Tiles };
+            shader.matrix(side, &access, &dims, read_as);
             if takes_matrices {
                 let along_k = rank + usize::from(k_major[usize::from(side == "right")]);
                 let strides =
@@ -90,7 +91,7 @@ impl Lowering {
         let batch_stride = if rank == 0 { 0 } else { out.strides[rank - 1] };
         let out = Access { strides: [batch_stride, out.strides[rank], 1][..].into(), ..out };
         let (batches, has_epilogue) = (element_count(&matmul.batch), matmul.addend.is_some());
-        let gemm = Gemm { method, batches, m, n, k, k_major, out, has_epilogue, packed_run: None };
+        let gemm = Gemm { method, batches, m, n, k, k_major, out, has_epilogue, has_padding: false, packed_run: None };
         self.gemm("matmul", shader, gemm)
     }
 

@@ -28,8 +28,9 @@ impl Shader {
         self.workgroup_bytes = 48 << 10;
         self.constant("SIZE", size);
         self.constant("SUBGROUPS", subgroups);
-        let multiplies = if fewest == most { "true" } else { "subgroup < SUBGROUPS" };
-        self.function("multiplies() -> bool", multiplies);
+        self.constant("FEWEST_LANES", fewest);
+        self.constant("IS_ONE_SIZE", fewest == most);
+        self.function("multiplies() -> bool", "IS_ONE_SIZE || subgroup < SUBGROUPS");
         let functions = match language {
             Language::SpirV => wgsl!("matrices_vulkan"),
             Language::Metal => wgsl!("matrices_metal"),
@@ -55,6 +56,8 @@ struct Tiling {
     sums: [usize; 2],
     tile_k: usize,
     stages: usize,
+    /// How many tiles of K are on their way from memory.
+    sets: usize,
 }
 
 impl Tiling {
@@ -128,7 +131,7 @@ impl Lowering {
         let &Gemm { batches, m, n, k, k_major, .. } = gemm;
         // Only a weight's gradient may be split by the number of its tiles.
         let most_splits = if k_major[0] { 1 } else { (k / SHORTEST_SPLIT).max(1) };
-        let tiling_of = |sums| Tiling { subgroups: [2, 2], sums, tile_k: 32, stages: 2 };
+        let tiling_of = |sums| Tiling { subgroups: [2, 2], sums, tile_k: 32, stages: 2, sets: 1 };
         let count = |tiling: Tiling| {
             let [height, width] = tiling.tile(matrices);
             batches * m.div_ceil(height) * n.div_ceil(width)
@@ -138,9 +141,9 @@ impl Lowering {
         if count(tiling) * most_splits < ENOUGH_TILES {
             tiling = tiling_of([2, 2]);
         }
-        if let Ok(text) = std::env::var("WEIR_TILE") && tiling.sums == [4, 4] {
+        if let Ok(text) = std::env::var("WEIR_TILE") && (tiling.sums == [4, 4] || std::env::var("WEIR_FORCE").is_ok()) {
             let v: Vec<usize> = text.split(',').map(|it| it.parse().unwrap()).collect();
-            tiling = Tiling { subgroups: [v[0], v[1]], sums: [v[2], v[3]], tile_k: v[4], stages: v[5] };
+            tiling = Tiling { subgroups: [v[0], v[1]], sums: [v[2], v[3]], tile_k: v[4], stages: v[5], sets: v[6] };
         }
         shader.use_matrices(matrices, tiling.subgroups[0] * tiling.subgroups[1]);
         let [height, width] = tiling.tile(matrices);
@@ -158,17 +161,20 @@ impl Lowering {
             ("ACROSS", tiling.sums[1]),
             ("DEEP", tile_k / matrices.size),
             ("STAGES", if has_room { tiling.stages } else { 1 }),
+            ("SETS", tiling.sets),
             ("LEFT_OCTETS", octets(height)),
             ("RIGHT_OCTETS", octets(width)),
         ];
         constants.into_iter().for_each(|(name, value)| shader.constant(name, value));
+        // What lies past the rows and the columns reaches no result that is stored.
+        shader.constant("IS_PADDED", gemm.has_padding || k % (tiling.sets * tile_k) != 0);
         shader.constant("SCALED", gemm.out.dtype == DType::BF16);
         shader.numbers([("down", m.div_ceil(height)), ("across", n.div_ceil(width))]);
         shader.source.templates.extend([wgsl!("tiles"), wgsl!("gemm_matrices")]);
         let splits = (SPLIT_GROUPS / count(tiling)).clamp(1, most_splits);
         let k_chunk = match k_major[0] {
             true => gemm.longest_split(),
-            false => k.div_ceil(splits).next_multiple_of(tile_k),
+            false => k.div_ceil(splits).next_multiple_of(tiling.sets * tile_k),
         };
         (count(tiling) * k.div_ceil(k_chunk), k_chunk)
     }

@@ -64,8 +64,10 @@ impl Lowering {
             for (name, value) in source.parameters.iter().zip(parameters) {
                 merged.parameter(format!("{prefix}{name}"), value);
             }
-            for (view, region) in source.views.iter().zip(regions) {
-                merged.bind(&format!("{prefix}{}", view.name), region, view.is_written);
+            for (view, region) in source.views.into_iter().zip(regions) {
+                let (name, binding) = (format!("{prefix}{}", view.name), merged.regions.len());
+                merged.source.views.push(View { name, binding, ..view });
+                merged.regions.push(region);
             }
             emit!(calls, "if own < p.{prefix}workgroups {{ {prefix}run(own, thread); return; }}");
             emit!(calls, "own -= p.{prefix}workgroups;");

@@ -51,15 +51,16 @@ fn rows_that_see(key: i32) -> vec2i {
     return clamp(key - (p.keys - p.queries) + vec2i(-p.window_right, p.window_left), vec2i(), vec2i(p.queries)) * p.gqa_ratio;
 }
 // Whether any row sees a key. If none does, it is read as zeros, since it may hold NaNs.
-fn is_used(key: i32) -> bool { return key >= keys_seen_by(0).x && mask_lets_through(key); }
+fn is_used(key: i32) -> bool { return (key >= keys_seen_by(0).x) & mask_lets_through(key); }
 
 // Takes this group's items, and gives the range of the others that can have weight. Under a causal
 // mask the last rows have the most work, so they start first.
 fn begin(group: i32) -> vec2i {
-    let tile = group / p.all_heads;
+    let tile = i32(u32(group) / u32(p.all_heads));
+    let head = group - tile * p.all_heads;
     first_owned = select((p.rows - 1) / OWNED - tile, tile, OWNS_KEYS) * OWNED;
-    kv_head = group % p.kv_heads;
-    batch = group % p.all_heads / p.kv_heads;
+    batch = i32(u32(head) / u32(p.kv_heads));
+    kv_head = head - batch * p.kv_heads;
     if OWNS_KEYS { return vec2i(rows_that_see(first_owned).x, rows_that_see(owned(OWNED - 1)).y); }
     return vec2i(keys_seen_by(first_owned).x, keys_seen_by(owned(OWNED - 1)).y);
 }

@@ -1,86 +1,106 @@
-// Attention for a few rows, as in decoding, in the order of `attention_forward.wgsl`. A workgroup takes
-// four blocks of keys at a time. First each thread scores a key. Then LANES threads take each row's
-// block, each with a quad of the values' features.
+// Attention for one row, as in decoding, in the order of `attention_forward.wgsl`. A workgroup takes
+// four blocks of keys at a time. First each thread scores a key. Then, for each of SLICES of 64
+// features, 16 threads sum each run of 16 keys, each thread with a quad of the features.
 //
 // If IS_SPLIT (flash-decoding), a workgroup takes only those four, and `attention_merge.wgsl` follows.
 
-const QUERY_QUADS = 2 * HEAD_OCTETS;
-var<workgroup> queries: array<vec4f, OWNED * QUERY_QUADS>;
-// Each row's scores, and then their weights.
-var<workgroup> weights: array<f32, OWNED * THREADS>;
-var<workgroup> block_sums: array<vec4f, THREADS>;
-// Each row's blocks' highest scores and total weights.
-var<workgroup> block_totals: array<vec2f, 4 * OWNED>;
+var<workgroup> query: array<vec4f, 2 * HEAD_OCTETS>;
+// The keys' weights, with LEFT_OUT for a key whose value may hold anything.
+var<workgroup> weights: array<u32, THREADS>;
+const LEFT_OUT = 0x80000000u;
+var<workgroup> block_tops: array<f32, 4>;
+var<workgroup> run_totals: array<f32, 16>;
+var<workgroup> run_sums: array<vec4f, THREADS>;
 
-fn score_key(key: i32, end: i32) -> vec4f {
-    var products = vec4f();
-    if key >= end { return vec4f(HIDDEN); }
-    var features: array<mat2x4f, OCTETS_AT_ONCE>;
-    for (var first = 0; first < HEAD_OCTETS; first += OCTETS_AT_ONCE) {
-        UNROLL i < OCTETS_AT_ONCE { features[i] = k_two(k_offset(key) + 8 * (first + i), p.head_dim - 8 * (first + i)); }
-        UNROLL i < OCTETS_AT_ONCE {
-            UNROLL row < OWNED {
+alias KeyOctets = array<mat2x4f, OCTETS_AT_ONCE>;
+
+fn fetch_key(key: i32, first: i32) -> KeyOctets {
+    var features: KeyOctets;
+    UNROLL i < OCTETS_AT_ONCE {
+        let left = p.head_dim - 8 * (first + i);
+        features[i] = k_loose_two(k_offset(key) + 8 * (first + i), left);
+        if !WHOLE_OCTETS { features[i] = trimmed_two(features[i], left); }
+    }
+    return features;
+}
+
+fn fetch_values(first: i32, last: i32, at: i32) -> array<vec4f, 16> {
+    var values: array<vec4f, 16>;
+    UNROLL i < 16 { values[i] = v_loose(v_offset(min(first + i, last)) + at, p.value_dim - at); }
+    return values;
+}
+
+// A block's highest score and total weight, and a quad of its sums.
+fn block_totals(block: i32) -> vec2f {
+    var total = 0.0;
+    UNROLL i < 4 { total += run_totals[4 * block + i]; }
+    return vec2f(block_tops[block], total);
+}
+fn block_sums(block: i32, quad: i32) -> vec4f {
+    var sums = vec4f();
+    UNROLL i < 4 { sums += run_sums[64 * block + 16 * i + quad]; }
+    return sums;
+}
+
+fn run(group: i32, thread: i32) {
+    let split = select(0, i32(u32(group) / u32(p.all_heads * p.rows)), IS_SPLIT);
+    var keys = in_blocks(begin(group - split * p.all_heads * p.rows), 64, thread);
+    if IS_SPLIT {
+        keys.x += split * THREADS;
+        keys.y = min(keys.y, keys.x + THREADS);
+    }
+    let row = first_owned;
+    let team = thread >> 4u;
+    let quad = thread & 15;
+    let own_query = q_features(q_offset(row), 4 * thread);
+    // Team `i` merges the blocks of slice `i`.
+    var whole = vec2f(HIDDEN, 0);
+    var sums = vec4f();
+    for (; keys.x < keys.y; keys.x += THREADS) {
+        let key = min(keys.x + thread, keys.y - 1);
+        var features = fetch_key(key, 0);
+        var values = fetch_values(keys.x + 16 * team, keys.y - 1, 4 * quad);
+        if thread < 2 * HEAD_OCTETS { query[thread] = own_query; }
+        workgroupBarrier();
+        var product = 0.0;
+        for (var first = 0; first < HEAD_OCTETS; first += OCTETS_AT_ONCE) {
+            if first > 0 { features = fetch_key(key, first); }
+            UNROLL i < OCTETS_AT_ONCE {
                 UNROLL j < 2 {
                     // As `add_product` does.
-                    let a = queries[row * QUERY_QUADS + 2 * (first + i) + j];
+                    let a = query[2 * (first + i) + j];
                     let b = features[i][j];
-                    products[row] = fma(a.x, b.x, fma(a.y, b.y, fma(a.z, b.z, fma(a.w, b.w, products[row]))));
+                    product = fma(a.x, b.x, fma(a.y, b.y, fma(a.z, b.z, fma(a.w, b.w, product))));
+                }
+            }
+        }
+        let exists = keys.x + thread < keys.y;
+        let own = select(HIDDEN, score(product, row, key), exists);
+        let top = team_max(own, thread);
+        weights[thread] = select(LEFT_OUT, bitcast<u32>(weight_of(own, top)), exists & is_used(key));
+        if (thread & 63) == 0 { block_tops[thread >> 6u] = top; }
+
+        for (var slice = 0; slice < SLICES; slice++) {
+            if slice > 0 { values = fetch_values(keys.x + 16 * team, keys.y - 1, 64 * slice + 4 * quad); }
+            workgroupBarrier();
+            var total = 0.0;
+            var mixed = vec4f();
+            UNROLL i < 16 {
+                let weight = weights[16 * team + i];
+                mixed = select(fma(vec4f(float(weight)), values[i], mixed), mixed, weight == LEFT_OUT);
+                total += float(weight);
+            }
+            run_sums[thread] = mixed;
+            if quad == 0 { run_totals[team] = total; }
+            workgroupBarrier();
+            if IS_SPLIT {
+                if team < 4 { put_block(row, 4 * split + team, 64 * slice + 4 * quad, block_sums(team, quad), block_totals(team)); }
+            } else if team == slice {
+                for (var block = 0; block < min(4, (keys.y - keys.x + 63) >> 6u); block++) {
+                    add_block(&whole, &sums, block_totals(block), block_sums(block, quad));
                 }
             }
         }
     }
-    UNROLL row < OWNED { products[row] = score(products[row], owned(row), key); }
-    return products;
-}
-
-fn run(group: i32, thread: i32) {
-    var keys = in_blocks(begin(group / p.splits), 64, thread);
-    if IS_SPLIT {
-        keys.x += group % p.splits * THREADS;
-        keys.y = min(keys.y, keys.x + THREADS);
-        if keys.x >= keys.y { return; }
-    }
-    for (var i = thread; i < OWNED * QUERY_QUADS; i += THREADS) {
-        queries[i] = q_features(q_offset(owned(i / QUERY_QUADS)), i % QUERY_QUADS * 4);
-    }
-    let at = i32(u32(thread) % LANES) * 4;
-    let row = i32(u32(thread) / LANES % OWNED);
-    let block = i32(u32(thread) / (LANES * OWNED));
-    let is_stored = first_owned + row < p.rows && at < p.value_dim;
-    var whole = vec2f(HIDDEN, 0);
-    var sums = vec4f();
-    for (; keys.x < keys.y; keys.x += THREADS) {
-        workgroupBarrier();
-        let scores = score_key(keys.x + thread, keys.y);
-        let tops = team_max(scores, thread);
-        UNROLL i < OWNED {
-            weights[i * THREADS + thread] = weight_of(scores[i], tops[i]);
-            if thread % 64 == 0 { block_totals[4 * i + thread / 64].x = tops[i]; }
-        }
-        workgroupBarrier();
-
-        var total = 0.0;
-        var mixed = vec4f();
-        for (var first = 64 * block; block < 4 && first < min(64 * block + 64, keys.y - keys.x); first += 16) {
-            var values: array<vec4f, 16>;
-            UNROLL i < 16 {
-                let key = min(keys.x + first + i, keys.y - 1);
-                values[i] = v_features(v_offset(key), select(p.value_dim, at, keys.x + first + i == key && is_used(key)));
-            }
-            UNROLL i < 16 {
-                let weight = weights[row * THREADS + first + i];
-                mixed = fma(vec4f(weight), values[i], mixed);
-                total += weight;
-            }
-        }
-        if IS_SPLIT {
-            if block < 4 && is_stored { put_block(first_owned + row, group % p.splits * 4 + block, at, mixed, vec2f(block_totals[4 * row + block].x, total)); }
-            return;
-        }
-        block_sums[thread] = mixed;
-        if block < 4 && at == 0 { block_totals[4 * row + block].y = total; }
-        workgroupBarrier();
-        if block == 0 { UNROLL i < 4 { add_block(&whole, &sums, block_totals[4 * row + i], block_sums[thread + i * LANES * OWNED]); } }
-    }
-    if block == 0 && is_stored { put(first_owned + row, at, sums * last_factor(whole, sink(first_owned + row))); }
+    if !IS_SPLIT && team < SLICES { put(row, 4 * thread, sums * last_factor(whole, sink(row))); }
 }

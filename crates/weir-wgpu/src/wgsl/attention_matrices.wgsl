@@ -20,8 +20,8 @@ const LOG2_E = 1.4426950408889634;
 alias Share = array<vec4f, QUADS>;
 alias Block = array<Sums, BLOCK / SIZE>;
 
-var<private> first_octets: array<vec4u, FIRST_OCTETS>;
-var<private> second_octets: array<vec4u, SECOND_OCTETS>;
+var<private> first_octets: array<Octet, FIRST_OCTETS>;
+var<private> second_octets: array<Octet, SECOND_OCTETS>;
 var<private> own_first: array<Left, FIRST_STEPS>;
 var<private> own_second: array<Left, SECOND_STEPS>;
 var<private> zeros: Sums;
@@ -48,21 +48,19 @@ fn octet_place(thread: i32, i: i32, steps: i32) -> vec2i {
 
 // Loads a block of the items in a range. The rest, and keys that no row sees, are zeros.
 fn fetch(of_keys: bool, items: vec2i, thread: i32) {
-    UNROLL i < FIRST_OCTETS {
-        let at = octet_place(thread, i, FIRST_STEPS);
-        first_octets[i] = vec4u();
-        if at.x < min(BLOCK, items.y - items.x) && (!of_keys || is_used(items.x + at.x)) { first_octets[i] = first_octet(of_keys, items.x + at.x, at.y); }
-    }
-    UNROLL i < SECOND_OCTETS {
-        let at = octet_place(thread, i, SECOND_STEPS);
-        second_octets[i] = vec4u();
-        if at.x < min(BLOCK, items.y - items.x) && (!of_keys || is_used(items.x + at.x)) { second_octets[i] = second_octet(of_keys, items.x + at.x, at.y); }
-    }
+    UNROLL i < FIRST_OCTETS { first_octets[i] = fetch_octet(false, of_keys, items, octet_place(thread, i, FIRST_STEPS)); }
+    UNROLL i < SECOND_OCTETS { second_octets[i] = fetch_octet(true, of_keys, items, octet_place(thread, i, SECOND_STEPS)); }
+}
+fn fetch_octet(second: bool, of_keys: bool, items: vec2i, place: vec2i) -> Octet {
+    let item = max(min(items.x + place.x, items.y - 1), 0);
+    let exists = (items.x + place.x < items.y) & (place.y < select(p.head_dim, p.value_dim, second)) & (!of_keys || is_used(item));
+    if second { return Octet(second_octet(of_keys, item, place.y), exists); }
+    return Octet(first_octet(of_keys, item, place.y), exists);
 }
 
-fn stage_octet(at: i32, octet: vec4u, exponent: i32) {
+fn stage_octet(at: i32, octet: Octet, exponent: i32) {
     let factors = vec4f(power_of_two(exponent));
-    put_halves(at, to_halves(octet, mat2x4f(factors, factors)));
+    put_halves(at, to_halves(select(vec4u(), octet.bits, octet.exists), mat2x4f(factors, factors)));
 }
 
 // Stores what `fetch` loaded, once no subgroup reads the block before.
@@ -70,11 +68,11 @@ fn stage(of_keys: bool, thread: i32) {
     workgroupBarrier();
     UNROLL i < FIRST_OCTETS {
         let at = octet_place(thread, i, FIRST_STEPS);
-        if at.x < BLOCK { stage_octet(at.x * FIRST_PITCH + at.y, first_octets[i], select(exponents.x, exponents.y, of_keys)); }
+        if at.x < BLOCK || (i + 1) * THREADS * 8 <= BLOCK * FIRST_STEPS * SIZE { stage_octet(at.x * FIRST_PITCH + at.y, first_octets[i], select(exponents.x, exponents.y, of_keys)); }
     }
     UNROLL i < SECOND_OCTETS {
         let at = octet_place(thread, i, SECOND_STEPS);
-        if at.x < BLOCK { stage_octet(SECOND_START + at.x * SECOND_PITCH + at.y, second_octets[i], select(exponents.w, exponents.z, of_keys)); }
+        if at.x < BLOCK || (i + 1) * THREADS * 8 <= BLOCK * SECOND_STEPS * SIZE { stage_octet(SECOND_START + at.x * SECOND_PITCH + at.y, second_octets[i], select(exponents.w, exponents.z, of_keys)); }
     }
 }
 

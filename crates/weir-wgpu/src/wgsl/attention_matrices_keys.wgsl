@@ -1,10 +1,9 @@
 // FlashAttention's backward pass on cooperative matrices, for a tile of keys: the gradient of k if
 // OF_K, and that of v if OF_V.
 
-// A row's totals, as a block of them is staged. Rows past the end have no weight.
+// The totals of a row of the block. Those past the end repeat the last, and their scores are hidden.
 fn fetch_totals(rows: vec2i, thread: i32) -> vec4f {
-    if thread >= min(BLOCK, rows.y - rows.x) { return vec4f(); }
-    return bitcast<vec4f>(totals_get4(4 * row_number(rows.x + thread)));
+    return bitcast<vec4f>(totals_get4(4 * row_number(max(min(rows.x + (thread & (BLOCK - 1)), rows.y - 1), 0))));
 }
 
 var<workgroup> row_totals: array<f32, 3 * BLOCK>;
@@ -33,9 +32,9 @@ fn run(group: i32, thread: i32) {
             row_totals[BLOCK + thread] = totals.y;
             row_totals[2 * BLOCK + thread] = totals.z * power_of_two(exponents.z + exponents.w);
         }
-        workgroupBarrier();
         fetch(false, rows + vec2i(BLOCK, 0), thread);
         totals = fetch_totals(rows + vec2i(BLOCK, 0), thread);
+        workgroupBarrier();
         if !multiplies() { continue; }
 
         var share = block_scores(rows);

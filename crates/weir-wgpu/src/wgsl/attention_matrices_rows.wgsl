@@ -40,8 +40,8 @@ fn run(group: i32, thread: i32) {
     var total = 0.0;
     for (; keys.x < keys.y; keys.x += BLOCK) {
         stage(true, thread);
-        workgroupBarrier();
         fetch(true, keys + vec2i(BLOCK, 0), thread);
+        workgroupBarrier();
         if !multiplies() { continue; }
 
         var share = block_scores(keys);

@@ -1,10 +1,10 @@
-// Merges, in order, the blocks that `attention_decode.wgsl` stored. A thread has a quad of a row.
+// Merges, in order, the blocks that `attention_decode.wgsl` stored. A thread has a quad of the row.
 
 fn run(group: i32, thread: i32) {
     let keys = in_blocks(begin(group), 64, thread);
-    let at = i32(u32(thread) % LANES) * 4;
-    let row = first_owned + i32(u32(thread) / LANES);
-    if row >= min(p.rows, first_owned + OWNED) || at >= p.value_dim { return; }
+    let at = 4 * thread;
+    let row = first_owned;
+    if at >= p.value_dim { return; }
     var whole = vec2f(HIDDEN, 0);
     var sums = vec4f();
     let blocks = (keys.y - keys.x + 63) / 64;
@@ -14,7 +14,7 @@ fn run(group: i32, thread: i32) {
         UNROLL i < 16 {
             let start = block_start(row, min(first + i, blocks - 1));
             parts[i] = bitcast<vec4f>(blocks_get4(start + at));
-            totals[i] = select(vec2f(HIDDEN, 0), bitcast<vec2f>(blocks_get4(start + 4 * LANES).xy), first + i < blocks);
+            totals[i] = select(vec2f(HIDDEN, 0), bitcast<vec2f>(blocks_get4(start + 64 * SLICES).xy), first + i < blocks);
         }
         UNROLL i < 16 { add_block(&whole, &sums, totals[i], select(vec4f(), parts[i], first + i < blocks)); }
     }

@@ -1,6 +1,6 @@
 // The second GEMM of attention: a tile of weights times the others' features. A workgroup makes a
 // slice of 128 features. Of each half,
-// thread 16 * y + x has quad x, in a column for each of its owned items.
+// thread 16 * y + x has quad x, in a column for each of its owned items. Each run of 16 others is summed from zero.
 
 var<private> low_sums: mat4x4f;
 var<private> high_sums: mat4x4f;
@@ -26,12 +26,18 @@ fn mix_in(block: mat4x4f, others: vec2i, at: i32, thread: i32) {
         // Rotating the block, and not indexing it, keeps it in registers.
         weights = mat4x4f(weights[1], weights[2], weights[3], weights[0]);
         next = fetch_mixed(start + 16 + thread / 16, others.y, at);
+        var low = mat4x4f();
+        var high = mat4x4f();
+        var total = vec4f();
         UNROLL i < 16 {
             let column = of_owned[thread / 16 * 16 + i];
-            mixed_weight += column;
-            low_sums = add_outer(low_sums, column, of_others[16 * i + thread % 16]);
-            if MIXED_WIDTH > 64 { high_sums = add_outer(high_sums, column, of_others[THREADS + 16 * i + thread % 16]); }
+            total += column;
+            low = add_outer(low, column, of_others[16 * i + thread % 16]);
+            if MIXED_WIDTH > 64 { high = add_outer(high, column, of_others[THREADS + 16 * i + thread % 16]); }
         }
+        low_sums += low;
+        high_sums += high;
+        mixed_weight += total;
         workgroupBarrier();
     }
 }

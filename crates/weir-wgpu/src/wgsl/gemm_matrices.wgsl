@@ -23,7 +23,7 @@ const NONZERO = 2;
 
 // `range` has the largest finite magnitude, and one less than the smallest that is not zero.
 fn describe_line(range: vec2u) -> i32 {
-    let exponent = exponent_for(range.x);
+    let exponent = select(exponent_for(range.x), 0, range.x == 0u);
     let is_inexact = (range.x != 0u) & (i32((range.y + 1u) >> 7u) + exponent < 110);
     return 4 * exponent + select(0, INEXACT, is_inexact) + select(0, NONZERO, range.x != 0u);
 }
@@ -36,8 +36,10 @@ fn octet_factors(line: i32, is_one_line: bool) -> mat2x4f {
     return mat2x4f(factors_of(four_lines(line)), factors_of(four_lines(line + 4)));
 }
 
-fn stage(at: i32, octet: vec4u, factors: mat2x4f) {
-    if SCALED { put_halves(at, scaled_halves(widen_octet_bfloat16(octet), factors)); } else { put_halves(at, octet); }
+fn as_staged(octet: Octet, factors: mat2x4f) -> vec4u {
+    let bits = select(vec4u(), octet.bits, octet.exists | !IS_PADDED);
+    if SCALED { return scaled_halves(widen_octet_bfloat16(bits), factors); }
+    return bits;
 }
 
 // The stored row and the position in it of a thread's `i`th octet, in a tile of that width.
@@ -88,6 +90,30 @@ fn unscaled(sums: vec4f, corner: vec2i, place: vec2i, steps: vec2i) -> vec4f {
     return quad;
 }
 
+// Whether a subgroup's lines are all exact, and their scales' products are within range.
+fn has_plain_lines(own: vec2i) -> bool {
+    var is_plain = true;
+    for (var i = lane; i < (DOWN + ACROSS) * SIZE; i += lanes) {
+        let line = lines[select(TILE_M + own.y - DOWN * SIZE, own.x, i < DOWN * SIZE) + i];
+        is_plain &= ((line & INEXACT) == 0) & (abs(line) < 4 * 63);
+    }
+    return subgroupAll(is_plain);
+}
+
+var<private> left_octets: array<array<Octet, LEFT_OCTETS>, SETS>;
+var<private> right_octets: array<array<Octet, RIGHT_OCTETS>, SETS>;
+
+fn fetch(index: i32, corner: vec2i, start: i32, thread: i32) {
+    UNROLL i < LEFT_OCTETS {
+        let at = stored(corner.x, start, LEFT_K_MAJOR) + octet_place(thread, i, LEFT_WIDTH);
+        left_octets[index][i] = left_octet(at.x, at.y);
+    }
+    UNROLL i < RIGHT_OCTETS {
+        let at = stored(corner.y, start, RIGHT_K_MAJOR) + octet_place(thread, i, RIGHT_WIDTH);
+        right_octets[index][i] = right_octet(at.x, at.y);
+    }
+}
+
 fn subgroup_corner(index: i32) -> vec2i { return vec2i(index / SUBGROUPS_ACROSS * DOWN, index % SUBGROUPS_ACROSS * ACROSS) * SIZE; }
 
 fn run(group: i32, thread: i32) {
@@ -96,16 +122,7 @@ fn run(group: i32, thread: i32) {
     let steps = vec2i(tile.w * p.k_chunk, min(p.k, (tile.w + 1) * p.k_chunk));
     locate(tile.z);
 
-    var left_octets: array<vec4u, LEFT_OCTETS>;
-    var right_octets: array<vec4u, RIGHT_OCTETS>;
-    UNROLL i < LEFT_OCTETS {
-        let at = stored(corner.x, steps.x, LEFT_K_MAJOR) + octet_place(thread, i, LEFT_WIDTH);
-        left_octets[i] = left_octet(at.x, at.y);
-    }
-    UNROLL i < RIGHT_OCTETS {
-        let at = stored(corner.y, steps.x, RIGHT_K_MAJOR) + octet_place(thread, i, RIGHT_WIDTH);
-        right_octets[i] = right_octet(at.x, at.y);
-    }
+    UNROLL index < SETS { fetch(index, corner, steps.x + index * TILE_K, thread); }
     for (var at = 4 * thread; at < SIZE * SUMS_PITCH; at += 4 * THREADS) { put_singles(at, vec4f()); }
     if SCALED {
         for (var i = thread; i < TILE_M; i += THREADS) { lines[i] = describe_line(left_range(min(corner.x + i, p.m - 1))); }
@@ -124,24 +141,16 @@ fn run(group: i32, thread: i32) {
 
     let own = subgroup_corner(subgroup);
     var base = 0;
-    for (var start = steps.x; start < steps.y; start += TILE_K) {
-        UNROLL i < LEFT_OCTETS {
-            stage(base + dot(octet_place(thread, i, LEFT_WIDTH), vec2i(LEFT_PITCH, 1)), left_octets[i], left_factors[select(0, i, LEFT_K_MAJOR)]);
-        }
-        UNROLL i < RIGHT_OCTETS {
-            stage(base + RIGHT_START + dot(octet_place(thread, i, RIGHT_WIDTH), vec2i(RIGHT_PITCH, 1)), right_octets[i], right_factors[select(0, i, RIGHT_K_MAJOR)]);
-        }
+    for (var start = steps.x; start < steps.y; start += SETS * TILE_K) { UNROLL index < SETS {
+        var left_staged: array<vec4u, LEFT_OCTETS>;
+        var right_staged: array<vec4u, RIGHT_OCTETS>;
+        UNROLL i < LEFT_OCTETS { left_staged[i] = as_staged(left_octets[index][i], left_factors[select(0, i, LEFT_K_MAJOR)]); }
+        UNROLL i < RIGHT_OCTETS { right_staged[i] = as_staged(right_octets[index][i], right_factors[select(0, i, RIGHT_K_MAJOR)]); }
+        if STAGES == 1 { workgroupBarrier(); } else { base = STAGE - base; }
+        UNROLL i < LEFT_OCTETS { put_halves(base + dot(octet_place(thread, i, LEFT_WIDTH), vec2i(LEFT_PITCH, 1)), left_staged[i]); }
+        UNROLL i < RIGHT_OCTETS { put_halves(base + RIGHT_START + dot(octet_place(thread, i, RIGHT_WIDTH), vec2i(RIGHT_PITCH, 1)), right_staged[i]); }
+        fetch(index, corner, start + (SETS + index) * TILE_K, thread);
         workgroupBarrier();
-        if start + TILE_K < steps.y {
-            UNROLL i < LEFT_OCTETS {
-                let at = stored(corner.x, start + TILE_K, LEFT_K_MAJOR) + octet_place(thread, i, LEFT_WIDTH);
-                left_octets[i] = left_octet(at.x, at.y);
-            }
-            UNROLL i < RIGHT_OCTETS {
-                let at = stored(corner.y, start + TILE_K, RIGHT_K_MAJOR) + octet_place(thread, i, RIGHT_WIDTH);
-                right_octets[i] = right_octet(at.x, at.y);
-            }
-        }
         if multiplies() {
             UNROLL step < DEEP {
                 var columns: array<Right, ACROSS>;
@@ -156,22 +165,26 @@ fn run(group: i32, thread: i32) {
                 }
             }
         }
-        if STAGES == 1 { workgroupBarrier(); } else { base = STAGE - base; }
-    }
+    } }
 
     // A matrix's elements can be reached only in memory.
     if !multiplies() { return; }
     let scratch = subgroup * SIZE * SUMS_PITCH;
+    let is_plain = !SCALED || has_plain_lines(own);
     for (var index = 0; index < DOWN * ACROSS; index++) {
         UNROLL i < DOWN { UNROLL j < ACROSS { if index == i * ACROSS + j { store_sums(sums[i * ACROSS + j], scratch, SUMS_PITCH); } } }
         subgroupBarrier();
         // Lanes without a quad of their own repeat another's, since all must take part.
-        for (var first = 0; first < SIZE * SIZE / 4; first += lanes) {
+        for (var first = 0; first < SIZE * SIZE / 4; first += select(lanes, FEWEST_LANES, IS_ONE_SIZE)) {
             let quad = u32(first + lane) % (SIZE * SIZE / 4);
             let within = vec2i(vec2u(quad / (SIZE / 4), quad % (SIZE / 4) * 4));
             let place = own + vec2i(index / ACROSS, index % ACROSS) * SIZE + within;
             var values = get_singles(scratch + within.x * SUMS_PITCH + within.y);
-            if SCALED { values = unscaled(values, corner, place, steps); }
+            if !is_plain {
+                values = unscaled(values, corner, place, steps);
+            } else if SCALED {
+                values *= bitcast<vec4f>((127 - (lines[place.x] >> 2u) - (four_lines(TILE_M + place.y) >> vec4u(2u))) << vec4u(23u));
+            }
             if first + lane < SIZE * SIZE / 4 { put(tile.w, tile.z, corner.x + place.x, corner.y + place.y, values); }
         }
         subgroupBarrier();

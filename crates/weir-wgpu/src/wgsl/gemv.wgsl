@@ -2,11 +2,12 @@
 // ROWS by 4 results. Each thread has one chain, and `accumulate` adds the next RUN terms to it.
 
 const TEAMS = THREADS / CHAINS;
-// Padding spreads the teams over the banks.
-const PITCH = CHAINS + 1;
+// Padding spreads the threads that add the chains over the banks.
+const PITCH = CHAINS + select(0, 4, CHAINS >= 16);
 
 var<private> own_sums: array<vec4f, ROWS>;
-var<workgroup> chain_sums: array<vec4f, TEAMS * PITCH>;
+// For each of a team's four columns, its chains' sums, and then their total in the first one's place.
+var<workgroup> chain_sums: array<f32, 4 * TEAMS * PITCH>;
 
 // Column `i` of `weights` is the right operand's quad at the step of `terms[i]`.
 fn add_terms(sums: vec4f, terms: vec4f, weights: mat4x4f) -> vec4f {
@@ -16,7 +17,8 @@ fn add_terms(sums: vec4f, terms: vec4f, weights: mat4x4f) -> vec4f {
 // Adds eight terms to each row's sums.
 fn add_octet(row: i32, step: i32, low: mat4x4f, high: mat4x4f) {
     UNROLL i < ROWS {
-        let terms = left_pair(row + i, step);
+        var terms = left_pair(row + i, step);
+        if !WHOLE_RUNS { terms = trimmed_two(terms, p.k - step); }
         own_sums[i] = add_terms(add_terms(own_sums[i], terms[0], low), terms[1], high);
     }
 }
@@ -47,14 +49,19 @@ fn run(group: i32, thread: i32) {
     var shares = own_sums;
     for (var i = 0; i < ROWS; i++) {
         if ROWS > 1 { workgroupBarrier(); }
-        chain_sums[team * PITCH + member] = shares[i];
+        UNROLL j < 4 { chain_sums[(4 * team + j) * PITCH + member] = shares[i][j]; }
+        workgroupBarrier();
+        for (var own = thread; own < 4 * TEAMS; own += THREADS) {
+            var sum = 0.0;
+            for (var first = 0; first < CHAINS; first += AT_ONCE) {
+                UNROLL j < AT_ONCE { sum += chain_sums[own * PITCH + first + j]; }
+            }
+            chain_sums[own * PITCH] = sum;
+        }
         workgroupBarrier();
         if member == 0 && split * p.k_chunk < p.k {
-            var sums = vec4f();
-            for (var first = 0; first < CHAINS; first += AT_ONCE) {
-                UNROLL j < AT_ONCE { sums += chain_sums[team * PITCH + first + j]; }
-            }
-            put(split, batch, row + i, column, sums);
+            let at = 4 * team * PITCH;
+            put(split, batch, row + i, column, vec4f(chain_sums[at], chain_sums[at + PITCH], chain_sums[at + 2 * PITCH], chain_sums[at + 3 * PITCH]));
         }
     }
 }

@@ -5,7 +5,8 @@ fn accumulate(row: i32, column: i32, step: i32) {
     if RIGHT_K_MAJOR {
         UNROLL i < 4 {
             UNROLL j < 2 {
-                let pair = right_pair(column + i, step + 8 * j);
+                var pair = right_pair(column + i, step + 8 * j);
+                if !WHOLE_RUNS { pair = trimmed_two(pair, p.k - step - 8 * j); }
                 weights[2 * j][i] = pair[0];
                 weights[2 * j + 1][i] = pair[1];
             }

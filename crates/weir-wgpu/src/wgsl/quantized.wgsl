@@ -6,9 +6,11 @@ fn codes_of(word: u32) -> vec4u { return (vec4u(word) >> (vec4u(0, 1, 2, 3) * BI
 // Those as floats. A conversion is slow, so each is put in the fraction of a power of two.
 fn code_values(word: u32) -> vec4f {
     const PLACES = select(vec4u(0, 1, 2, 3), vec4u(0, 1, 0, 1), BITS > 5u) * BITS;
-    const POWERS = (vec4u(150u) - PLACES) << vec4u(23u);
+    // The second term is 0, but only at run time. An instruction can have one constant, and so masks
+    // the code and joins it to its power in one.
+    let powers = ((vec4u(150u) - PLACES) << vec4u(23u)) + (u32(p.grid_width) >> 31u);
     let words = select(vec4u(word), vec4u(word, word, word >> (2u * BITS), word >> (2u * BITS)), BITS > 5u);
-    return bitcast<vec4f>((words & (vec4u((1u << BITS) - 1u) << PLACES)) | POWERS) - vec4f(vec4u(1u << 23u) >> PLACES);
+    return bitcast<vec4f>((words & (vec4u((1u << BITS) - 1u) << PLACES)) | powers) - vec4f(vec4u(1u << 23u) >> PLACES);
 }
 
 fn straddles(shift: u32) -> bool { return 8u % BITS != 0u && shift + 4u * BITS > 32u; }

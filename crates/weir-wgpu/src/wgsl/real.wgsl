@@ -26,6 +26,11 @@ fn widen_bfloat16(bits: u32) -> f32 { return float(bits << 16u); }
 fn widen_float16(bits: u32) -> f32 { return unpack2x16float(bits).x; }
 fn split_words(v: vec2u) -> vec4u { return vec4u(v.x & 65535u, v.x >> 16u, v.y & 65535u, v.y >> 16u); }
 fn join_words(v: vec4u) -> vec2u { return v.xz | (v.yw << vec2u(16u)); }
+fn widen_quad_float32(v: vec4u) -> vec4f { return bitcast<vec4f>(v); }
+fn widen_quad_bfloat16(v: vec4u) -> vec4f { return bitcast<vec4f>(v << vec4u(16u)); }
+fn widen_quad_float16(v: vec4u) -> vec4f { return vec4f(widen_float16(v.x), widen_float16(v.y), widen_float16(v.z), widen_float16(v.w)); }
+fn trimmed(v: vec4f, count: i32) -> vec4f { return select(vec4f(), v, vec4i(count) > vec4i(0, 1, 2, 3)); }
+fn trimmed_two(v: mat2x4f, count: i32) -> mat2x4f { return mat2x4f(trimmed(v[0], count), trimmed(v[1], count - 4)); }
 fn widen_octet_bfloat16(v: vec4u) -> mat2x4f {
     let even = bitcast<vec4f>(v << vec4u(16u));
     let odd = bitcast<vec4f>(v & vec4u(0xffff0000u));
@@ -77,21 +82,19 @@ fn min_f32(a: f32, b: f32) -> f32 { return select_bits(b, a, lt_f32(a, b) | is_n
 
 // A GPU multiplies by a reciprocal. One step of Newton's method makes exact quotients exact.
 fn div_f32(a: f32, b: f32) -> f32 {
-    if !is_ordinary(a) || !is_ordinary(b) {
-        if !are_ordered(a, b) || magnitude(a) == magnitude(b) { return nan(); }
-        let sign = (bitcast<u32>(a) ^ bitcast<u32>(b)) & 0x80000000u;
-        return float(sign | select(0u, infinity_bits(), magnitude(a) > magnitude(b)));
-    }
     let rough = a / b;
     let refined = fma(fma(-rough, b, a), 1.0 / b, rough);
-    return select(rough, refined, REFINES & is_finite(refined) & (rough != 0.0));
+    let ordinary = select(rough, refined, REFINES & is_finite(refined) & (rough != 0.0));
+    let sign = (bitcast<u32>(a) ^ bitcast<u32>(b)) & 0x80000000u;
+    let limit = float(sign | select(0u, infinity_bits(), magnitude(a) > magnitude(b)));
+    let special = select_bits(limit, nan(), !are_ordered(a, b) | (magnitude(a) == magnitude(b)));
+    return select_bits(special, ordinary, is_ordinary(a) & is_ordinary(b));
 }
 fn sqrt_f32(x: f32) -> f32 {
-    if ordinal(x) < 0 { return nan(); }
-    if !is_ordinary(x) { return x; }
     let rough = sqrt(x);
     let refined = fma(fma(-rough, rough, x), 0.5 / rough, rough);
-    return select(rough, refined, REFINES & is_finite(refined));
+    let root = select_bits(x, select(rough, refined, REFINES & is_finite(refined)), is_ordinary(x));
+    return select_bits(root, nan(), ordinal(x) < 0);
 }
 fn rsqrt_f32(x: f32) -> f32 { return div_f32(1.0, sqrt_f32(x)); }
 

@@ -12,6 +12,10 @@ fn times_power_of_two(x: vec4f, exponent: vec4i) -> vec4f {
     return part * bitcast<vec4f>((exponent - first + 127) << vec4u(23u));
 }
 
+// Eight 16-bit elements on their way from memory. Unless it `exists` they stand for zeros, which are put
+// in only as it is staged, so that nothing waits for the load before.
+struct Octet { bits: vec4u, exists: bool }
+
 fn as_halves(low: vec4f, high: vec4f) -> vec4u {
     return vec4u(pack2x16float(low.xy), pack2x16float(low.zw), pack2x16float(high.xy), pack2x16float(high.zw));
 }

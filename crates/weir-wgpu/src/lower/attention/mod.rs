@@ -90,29 +90,25 @@ impl Lowering {
 
     fn decode(&mut self, job: &Job) -> Result<()> {
         let n = job.attention.lengths;
-        let lanes = n.value_dim.div_ceil(4).next_power_of_two();
-        let most = if n.head_dim > 128 { 2 } else { 4 };
-        let owned = (THREADS / 4 / lanes).min(n.rows().next_power_of_two()).min(most);
-        let rows = n.batch * n.heads * n.queries;
-        let owned = std::env::var("WEIR_OWNED").map_or(owned, |it| it.parse().unwrap()); // TEMP
+        let (rows, slices) = (n.batch * n.heads * n.queries, n.value_dim.div_ceil(64));
         // Each block stores a row's sums, and a quad for its totals.
         let splits = n.keys.div_ceil(THREADS);
-        let count = rows * 4 * splits * 4 * (lanes + 1);
+        let count = rows * 4 * splits * (64 * slices + 4);
         let is_split = n.keys > MOST_UNSPLIT_KEYS
-            && rows.div_ceil(owned) < 512
+            && rows < 512
             && self.fits(&Region::dense(0, DType::F32, count));
         let blocks = is_split.then(|| {
             let region = Region::dense(self.temporary(4 * count), DType::F32, count);
             Region { has_quads: true, ..region }
         });
         let start = |template| {
-            let mut pass = Pass::new(job, owned, false);
+            let mut pass = Pass::new(job, 1, false);
             pass.template(template);
             pass.write("put", job.out);
             pass.sinks();
-            pass.shader.constant("LANES", lanes);
-            pass.shader.number("splits", if is_split { splits } else { 1 });
-            let start = "(row_number(row) * 4 * p.splits + block) * 4 * (LANES + 1)";
+            pass.shader.constant("SLICES", slices);
+            pass.shader.number("splits", splits);
+            let start = "(row_number(row) * 4 * p.splits + block) * (64 * SLICES + 4)";
             pass.shader.function("block_start(row: i32, block: i32) -> i32", start);
             pass
         };
@@ -123,13 +119,14 @@ impl Lowering {
         pass.in_octets = true;
         pass.read(job.k);
         let (shader, octets) = (&mut pass.shader, n.head_dim.div_ceil(8));
-        let at_once = octets.min(8);
+        let at_once = octets.min(32 / job.k.access.dtype.size());
         shader.constant("HEAD_OCTETS", octets.next_multiple_of(at_once));
         shader.constant("OCTETS_AT_ONCE", at_once);
+        shader.constant("WHOLE_OCTETS", n.head_dim % (8 * at_once) == 0);
         shader.constant("IS_SPLIT", is_split);
-        shader.workgroup_bytes += 12 << 10;
+        shader.workgroup_bytes += 7 << 10;
         let team = Team::new(TILE, true, &self.abilities);
-        shader.team_fold(("team_max", "vec4f"), team, |a, b| format!("max({a}, {b})"));
+        shader.team_fold(("team_max", "f32"), team, |a, b| format!("max({a}, {b})"));
         shader.line("fn put_block(row: i32, block: i32, at: i32, sums: vec4f, totals: vec2f) {");
         let Some(blocks) = blocks else {
             shader.line("}");
@@ -137,7 +134,7 @@ impl Lowering {
         };
         shader.line(
             "blocks_set4(block_start(row, block) + at, bitcast<vec4u>(sums));
-            if at == 0 { blocks_set4(block_start(row, block) + 4 * LANES, bitcast<vec4u>(totals.xyxy)); } }",
+            if at == 0 { blocks_set4(block_start(row, block) + 64 * SLICES, bitcast<vec4u>(totals.xyxy)); } }",
         );
         shader.output("blocks", blocks.clone());
         self.dispatch(OP, pass.shader, pass.workgroups * splits)?;

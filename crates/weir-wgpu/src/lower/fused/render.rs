@@ -21,7 +21,7 @@ pub fn shader(launch: &FusedLaunch, abilities: &Abilities) -> Shader {
     let Wgsl { mut shader, .. } = wgsl;
     // The grid's x changes fastest among the workgroups.
     let block = match launch.nest.uses(Size::Chunk) {
-        true => format!("group % {0}, group / {0}", shader.number("blocks", launch.grid.blocks[0])),
+        true => format!("vec2u(u32(group) % u32({0}), u32(group) / u32({0}))", shader.number("blocks", launch.grid.blocks[0])),
         false => "group, 0".into(),
     };
     shader.line(format!(
@@ -62,6 +62,8 @@ fn array_type(dtype: DType, lengths: &[usize]) -> String {
 }
 
 impl Renderer for Wgsl<'_> {
+    const LOADS_WITHOUT_BRANCHES: bool = true;
+
     fn bind(&mut self, name: &str, operand: KernelParam) -> Binding {
         let shader = &mut self.shader;
         let strides = match operand {
