@@ -46,6 +46,7 @@ test-wgpu: export WEIR_WGPU_LIMITS := default
 test-wgpu: build $(VENV)/test.installed
 	$(BIN)/python -c 'import weir.core as mx; print(mx.device_info(mx.gpu)["device_name"])'
 	$(BIN)/pytest -n auto -m "not slow" -k "$(WGPU_TESTS)" $(ARGS)
+	WEIR_WGPU_LIMITS=emulated-matrices $(BIN)/pytest -n auto -k gpu tests/test_wide_ranges.py
 
 # The recorded digests on an emulated Arm processor. It needs qemu-user and gcc-aarch64-linux-gnu.
 DIGESTS := --locked -p weir --no-default-features --test digests

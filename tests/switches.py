@@ -1,6 +1,7 @@
 """The engine's switches for tests; `crates/weir-runtime/src/config/testing.rs` lists them."""
 
 import contextlib
+import os
 
 import weir.core as mx
 from weir._native import _testing
@@ -28,6 +29,19 @@ def has_fault_injection():
 def on_wgpu():
     """Whether the default device is a GPU that runs through Vulkan or Metal."""
     return mx.default_device() == mx.gpu and not mx.cuda.is_available()
+
+
+def on_metal():
+    """Whether it is Metal, which compiles with fast math, and so may contract and reorder."""
+    return on_wgpu() and mx.device_info(mx.gpu)["architecture"] == "metal"
+
+
+def may_use_cooperative_matrices():
+    """Whether it is one of wgpu's that may give 16-bit floats to its matrix units."""
+    setting = os.environ.get("WEIR_WGPU_LIMITS") or "adapter"
+    if setting == "adapter":
+        return on_wgpu() and not on_lavapipe()
+    return on_wgpu() and setting == "emulated-matrices"
 
 
 def on_lavapipe():

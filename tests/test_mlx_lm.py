@@ -236,7 +236,7 @@ def store_in_bfloat16(folder, bits):
 @pytest.mark.parametrize(("experts", "bits"), [(0, None), (8, 4)], ids=["dense", "4-bit mixture"])
 def test_the_server_gives_one_answer_under_any_load(experts, bits, tmp_path, rng):
     if on_wgpu():
-        pytest.skip("wgpu does not promise that bits ignore the batch")
+        pytest.skip("wgpu promises this for 16-bit floats only without matrix units")
     write_llama(tmp_path, width=256, layers=2, experts=experts)
     store_in_bfloat16(tmp_path, bits)
 

@@ -8,7 +8,7 @@ import pytest
 
 import weir.core as mx
 from random_programs import Program
-from switches import has_fault_injection, on_wgpu, switched
+from switches import has_fault_injection, on_metal, switched
 
 
 def as_bytes(arrays):
@@ -23,7 +23,7 @@ def random_conditions(dice):
         "WEIR_PENDING_BYTES": dice.choice([0, 1 << 14, 1 << 25]),
     }
     try:
-        with switched(poison=1, threads=dice.choice([1, 2, 3, 8]), **({} if on_wgpu() else cuts)):
+        with switched(poison=1, threads=dice.choice([1, 2, 3, 8]), **({} if on_metal() else cuts)):
             yield
     finally:
         mx.set_cache_limit(old_limit)
@@ -43,8 +43,8 @@ def differing_runs(seed):
         "cut": lambda: program.run(program.inputs(), sometimes_cut),
         "compiled": lambda: mx.compile(lambda x: program.run(list(x)))(program.inputs()),
     }
-    if on_wgpu():
-        # A driver may contract and reorder what is fused, so the cuts must be the same each time.
+    if on_metal():
+        # Metal may contract and reorder what is fused, so the cuts must be the same each time.
         with switched(**({"reuse_too_early": 0} if has_fault_injection() else {})):
             results = schedules["plain"]()
             mx.eval(results)
@@ -53,7 +53,7 @@ def differing_runs(seed):
     for name, schedule in schedules.items():
         with random_conditions(dice):
             results = schedule()
-            if dice.random() < 0.5 or on_wgpu():
+            if dice.random() < 0.5 or on_metal():
                 mx.eval(results)
             if as_bytes(results) != expected:
                 yield f"seed {seed}, {name}"

@@ -118,6 +118,22 @@ def test_an_array_may_be_larger_than_a_binding():
     assert_equal_on_both(compute)
 
 
+def test_small_results_are_read_as_they_were_last_written():
+    """They are copied ahead of their reads, and their memory is then used again, or uploaded to."""
+    state = mx.array([1, 2, 3], mx.uint8)
+    for step in range(40):
+        ahead = state + 1
+        part = (ahead * 2)[1:]
+        mx.async_eval(ahead, part)
+        assert state.tolist() == [step + 1, step + 2, step + 3]
+        assert part.tolist() == [2 * step + 6, 2 * step + 8]
+        part += 1
+        assert part.tolist() == [2 * step + 7, 2 * step + 9]
+        del part
+        state = ahead
+        assert mx.array(np.full(3, step, np.uint8)).tolist() == [step] * 3
+
+
 @pytest.mark.parametrize("variable", ["WEIR_GPU", "WEIR_WGPU_LIMITS"])
 def test_a_bad_setting_is_named(variable):
     command = [sys.executable, "-c", "import weir.core as mx; mx.device_info(mx.gpu)"]

@@ -76,7 +76,6 @@ impl Adapter {
         };
         if let Ok(v) = std::env::var("WEIR_VALIDATE") { limits.max_compute_workgroup_storage_size = 32768; matrices = Some(if v == "metal" { Matrices { size: 8, lanes: [32, 32], language: Language::Metal } } else { Matrices { size: 16, lanes: [32, 32], language: Language::SpirV } }); } // TEMP
         features |= self.0.features() & (Features::TIMESTAMP_QUERY | Features::PIPELINE_CACHE); // TEMP
-        if std::env::var("WEIR_SAY").is_ok() { eprintln!("{about:?} {matrices:?} {:?} {limits:?}", self.0.cooperative_matrix_properties()); } // TEMP
         let offered =
             |feature, size: u32| if features.contains(feature) { size as usize } else { 0 };
         let abilities = Abilities {

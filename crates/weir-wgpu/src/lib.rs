@@ -1,9 +1,10 @@
 //! WGSL kernels and raw memory for weir, on Vulkan and Metal.
 //!
 //! `lower` turns each kernel into dispatches of shaders, whose text `source` writes. `pipelines`
-//! compiles and caches those, `program` encodes the dispatches, and `queue` submits them. `blocks`
-//! gives buffers the flat addresses that the runtime expects. A *quad* is four neighbouring elements,
-//! which move as one vector.
+//! compiles and caches those, for Vulkan by way of `spirv`. `program` encodes the dispatches, and `queue`
+//! submits them. `blocks` gives buffers the flat addresses that the runtime expects, and `mirror` copies
+//! small results to the host. A *quad* is four neighbouring elements, which move as one vector, and an
+//! *octet* is eight.
 
 mod abilities;
 mod adapter;

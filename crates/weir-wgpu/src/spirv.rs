@@ -8,7 +8,7 @@
 //! - Cooperative matrices need Vulkan's memory model. There, threads see each other's writes only
 //!   through accesses that say so, and atomics need a capability.
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashSet;
 use naga::back::spv;
 use naga::valid::{Capabilities, ValidationFlags, Validator};
 use weir_ir::{Error, Result};
@@ -18,6 +18,7 @@ const HEADER_WORDS: usize = 5;
 const ID_BOUND: usize = 3;
 
 mod op {
+    pub const NAME: u32 = 5;
     pub const EXT_INST: u32 = 12;
     pub const MEMORY_MODEL: u32 = 14;
     pub const CAPABILITY: u32 = 17;
@@ -63,9 +64,11 @@ pub fn parse(text: &str) -> Result<(naga::Module, naga::valid::ModuleInfo)> {
 /// There are no checks of indices, divisors or loops.
 pub fn translate(text: &str, uses_subgroups: bool) -> Result<Vec<u32>> {
     let (module, info) = parse(text)?;
+    let has_matrices = text.contains("coopLoad");
     let options = spv::Options {
         lang_version: if uses_subgroups { (1, 3) } else { (1, 0) },
-        flags: spv::WriterFlags::empty(),
+        // This keeps the names.
+        flags: if has_matrices { spv::WriterFlags::DEBUG } else { spv::WriterFlags::empty() },
         zero_initialize_workgroup_memory: spv::ZeroInitializeWorkgroupMemoryMode::None,
         force_loop_bounding: false,
         emit_int_div_checks: false,
@@ -96,11 +99,9 @@ fn amend(module: &[u32]) -> Vec<u32> {
     let [scope, semantics] = [module[ID_BOUND], module[ID_BOUND] + 1];
     // Pointers to workgroup memory, and their types.
     let (mut shared, mut has_vulkan_model) = (HashSet::default(), false);
-    let (mut sized_arrays, mut variables) = (HashSet::default(), Vec::new());
-    // The variable that each pointer points into, and the type of each variable's pointers.
-    let (mut bases, mut pointer_types) = (HashMap::default(), HashMap::default());
-    let mut renamed = None;
-    let plain = std::env::var("WEIR_CONTRACT").is_ok(); // TEMP
+    // The two arrays of `matrices_vulkan.wgsl`, and the type of the pointers into the second.
+    let (mut halves, mut octets, mut octet_pointer) = (0, 0, 0);
+    let mut sized_arrays = HashSet::default();
     for (opcode, operands) in instructions(module) {
         match (opcode, operands) {
             (op::MEMORY_MODEL, &[_, model]) => has_vulkan_model = model == VULKAN_MODEL,
@@ -110,21 +111,17 @@ fn amend(module: &[u32]) -> Vec<u32> {
             }
             (op::TYPE_POINTER, &[ty, WORKGROUP_CLASS, _]) => _ = shared.insert(ty),
             (op::TYPE_ARRAY, &[ty, ..]) => _ = sized_arrays.insert(ty),
-            (op::VARIABLE, &[ty, id, ..]) if shared.contains(&ty) => {
+            (op::NAME, &[id, ref name @ ..]) => match bytemuck::cast_slice::<u32, u8>(name) {
+                b"staged_halves\0\0\0" => halves = id,
+                b"staged_octets\0\0\0" => octets = id,
+                _ => {}
+            },
+            (op::VARIABLE | op::ACCESS_CHAIN, &[ty, id, base, ..]) if shared.contains(&ty) => {
                 shared.insert(id);
-                variables.push(id);
+                if opcode == op::ACCESS_CHAIN && base == octets {
+                    octet_pointer = ty;
+                }
             }
-            (op::ACCESS_CHAIN, &[ty, id, base, ..]) if shared.contains(&ty) => {
-                shared.insert(id);
-                bases.insert(id, base);
-                pointer_types.insert(base, ty);
-            }
-            // Of the arrays that matrices are loaded from, the first is that of float16.
-            (op::MATRIX_LOAD, &[_, _, pointer, ..]) => {
-                let position = variables.iter().position(|it| Some(it) == bases.get(&pointer));
-                renamed = renamed.into_iter().chain(position).min();
-            }
-            _ if plain => {} // TEMP
             (op::EXT_INST, &[_, id, _, FMA, ..]) => {
                 push(&mut decorations, op::DECORATE, &[id, NO_CONTRACTION], &[]);
             }
@@ -135,15 +132,12 @@ fn amend(module: &[u32]) -> Vec<u32> {
         }
     }
 
-    let renamed = renamed.filter(|_| std::env::var("WEIR_NARROW").is_err()); // TEMP
-    let renamed = renamed.map(|position: usize| (variables[position], variables[position - 1]));
     let mut words = module[..HEADER_WORDS].to_vec();
     words[ID_BOUND] += 2;
     if has_vulkan_model {
         push(&mut words, op::CAPABILITY, &[DEVICE_SCOPE_CAPABILITY], &[]);
     }
-    let private = std::env::var("WEIR_PRIVATE").is_ok(); // TEMP
-    let is_shared = |pointer| has_vulkan_model && shared.contains(&pointer) && !private;
+    let is_shared = |pointer| has_vulkan_model && shared.contains(&pointer);
     for (opcode, operands) in instructions(module) {
         if op::TYPES.contains(&opcode) {
             words.append(&mut decorations);
@@ -157,9 +151,8 @@ fn amend(module: &[u32]) -> Vec<u32> {
             (op::STORE | op::MATRIX_STORE, &[pointer, ..]) if is_shared(pointer) => {
                 (operands, &[SHARED_WRITE, scope][..])
             }
-            (op::ACCESS_CHAIN, &[_, id, base, index]) if renamed.is_some_and(|it| it.0 == base) => {
-                let real = renamed.unwrap_or_default().1;
-                push(&mut words, opcode, &[pointer_types[&real], id, real, index], &[]);
+            (op::ACCESS_CHAIN, &[_, id, base, index]) if base == halves && has_vulkan_model => {
+                push(&mut words, opcode, &[octet_pointer, id, octets, index], &[]);
                 continue;
             }
             (op::DECORATE, &[ty, ARRAY_STRIDE, _]) if sized_arrays.contains(&ty) => continue,

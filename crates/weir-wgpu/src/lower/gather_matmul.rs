@@ -11,7 +11,7 @@ use weir_ir::quantized::{Format, GatherMatMul, Mode, Packing};
 use weir_ir::shape::contiguous_strides;
 
 /// About the most that dequantized weights take of the workspace.
-const PANEL_BYTES: usize = 64 << 20;
+const PANEL_BYTES: usize = 128 << 20;
 
 /// How many weights a thread decodes at a time. They fill whole words, and share their factors.
 fn run_of(format: Format) -> usize {
@@ -81,8 +81,8 @@ impl Lowering {
         let access = |address, strides: [usize; 2]| {
             Access { address, dtype, strides: strides.iter().map(|&it| it as isize).collect() }
         };
-        let panels = (k * n * dtype.size()).div_ceil(PANEL_BYTES);
-        let widest = n.div_ceil(panels).next_multiple_of(128);
+        let panels = (k * n * dtype.size()).div_ceil(PANEL_BYTES.min(self.abilities.binding_bytes / 2));
+        let widest = n.div_ceil(panels).next_multiple_of(256);
         for first in (0..n).step_by(widest) {
             self.start_kernel();
             let width = widest.min(n - first);

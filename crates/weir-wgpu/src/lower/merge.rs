@@ -13,7 +13,6 @@ const MOST_PARTS: usize = 4;
 impl Lowering {
     /// Merges the dispatches from `first` on, which are independent, as far as the adapter allows.
     pub(super) fn merge_from(&mut self, first: usize) -> Result<()> {
-        if std::env::var("WEIR_APART").is_ok() { return Ok(()); } // TEMP
         let mut rest = self.dispatches.split_off(first).into_iter().peekable();
         while let Some(dispatch) = rest.next() {
             let mut parts = vec![dispatch];

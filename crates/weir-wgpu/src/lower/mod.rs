@@ -25,6 +25,8 @@ pub const ALIGNMENT: usize = 256;
 pub const PARAMETER_BYTES: usize = 16 << 10;
 /// A kernel that takes more dispatches than this is too large for any device.
 const MOST_PIECES: usize = 4096;
+/// Beside a dispatch with more workgroups than this, a barrier costs little.
+const MOST_MERGED_GROUPS: usize = 2048;
 /// Arguments from here on are not in the launch's table, but [`Derived`].
 pub const FIRST_DERIVED: Arg = 1 << 31;
 
@@ -69,7 +71,8 @@ impl Lowering {
             let start = self.dispatches.len();
             self.kernel(kernel)?;
             // A kernel's own dispatches follow one another, and all kernels share the workspace.
-            if self.dispatches.len() > start + 1 || self.taken > 0 {
+            let own = &self.dispatches[start..];
+            if self.taken > 0 || !matches!(own, [only] if only.workgroups <= MOST_MERGED_GROUPS) {
                 let own = self.dispatches.split_off(start);
                 self.merge_from(first)?;
                 self.dispatches.extend(own);

@@ -4,23 +4,23 @@
 //
 // SPIR-V takes pointers to vectors, and then counts a pitch in vectors.
 
-var<workgroup> octets: array<vec4u, HALVES / 8>;
+var<workgroup> staged_octets: array<vec4u, HALVES / 8>;
 // WGSL loads matrices only from their own type, and its vectors of that are half as wide. So `spirv.rs`
 // makes this array another name for the one before it, with elements of 16 bytes.
-var<workgroup> halves: array<vec4<f16>, 1>;
+var<workgroup> staged_halves: array<vec4<f16>, 1>;
 var<workgroup> singles: array<vec4f, SINGLES / 4>;
 
-fn put_halves(at: i32, octet: vec4u) { octets[u32(at) / 8u] = octet; }
+fn put_halves(at: i32, octet: vec4u) { staged_octets[u32(at) / 8u] = octet; }
 fn put_singles(at: i32, quad: vec4f) { singles[u32(at) / 4u] = quad; }
 fn get_singles(at: i32) -> vec4f { return singles[u32(at) / 4u]; }
 
 fn load_left(at: i32, pitch: i32, is_row_major: bool) -> Left {
-    if is_row_major { return coopLoadT<Left>(&halves[u32(at) / 8u], u32(pitch) / 8u); }
-    return coopLoad<Left>(&halves[u32(at) / 8u], u32(pitch) / 8u);
+    if is_row_major { return coopLoadT<Left>(&staged_halves[u32(at) / 8u], u32(pitch) / 8u); }
+    return coopLoad<Left>(&staged_halves[u32(at) / 8u], u32(pitch) / 8u);
 }
 fn load_right(at: i32, pitch: i32, is_row_major: bool) -> Right {
-    if is_row_major { return coopLoadT<Right>(&halves[u32(at) / 8u], u32(pitch) / 8u); }
-    return coopLoad<Right>(&halves[u32(at) / 8u], u32(pitch) / 8u);
+    if is_row_major { return coopLoadT<Right>(&staged_halves[u32(at) / 8u], u32(pitch) / 8u); }
+    return coopLoad<Right>(&staged_halves[u32(at) / 8u], u32(pitch) / 8u);
 }
 fn load_sums(at: i32, pitch: i32) -> Sums { return coopLoadT<Sums>(&singles[u32(at) / 4u], u32(pitch) / 4u); }
 // naga emits a store before its arguments, unless they are named first.
