@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import weir.core as mx
+from switches import on_wgpu
 from weir import _native
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -145,6 +146,12 @@ CASES = [
     Case(70, 40, width=256, value_width=256),
     Case(70, 150, batch=1, width=256, value_width=192, dtype="bfloat16", mask="causal"),
     Case(140, 260, batch=1, width=128, value_width=128, dtype="float16", mask="documents"),
+    # On Hopper: more jobs than blocks, rings that wrap, and tiles of each width.
+    Case(70, 70, batch=70, dtype="bfloat16", mask="causal"),
+    Case(300, 1200, batch=1, heads=6, width=128, value_width=128, dtype="bfloat16", mask="causal"),
+    Case(330, 1100, batch=1, groups=1, width=256, value_width=256, dtype="float16", sinks=True),
+    Case(260, 600, batch=1, width=184, value_width=128, dtype="bfloat16", mask="numbers"),
+    Case(200, 700, batch=1, width=64, value_width=192, dtype="bfloat16", window=300),
     Case(2, 40, width=256, value_width=132, mask="causal", sinks=True),
     Case(9, 12, width=300, value_width=8),
     Case(5, 70, width=20, value_width=7, dtype="float64", mask="numbers"),
@@ -310,16 +317,21 @@ def test_what_no_query_sees_reaches_no_result_or_gradient(hole, queries, dtype, 
         assert mx.array_equal(got, expected)
 
 
-def test_a_later_value_that_is_not_finite_spoils_no_earlier_query(device, rng):
-    if device != mx.cpu:
-        pytest.skip("a GPU only leaves out the values that no query of a tile sees")
-    q, k, v, *_ = Case(150, 150).draw(rng)
-    expected = attention(q, k, v, scale=0.1, mask="causal")
-    v[:, :, 147] = np.inf
-    for first in (0, 145):
-        got = attention(q[:, :, first:], k, v, scale=0.1, mask="causal")
-        assert_same_bits([got[:, :, :-3]], [expected[:, :, first:-3]])
-        assert not mx.isfinite(got[:, :, -3:]).any()
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("mask", ["causal", "bools", "band", "documents"])
+def test_a_value_that_is_not_finite_spoils_only_the_queries_that_see_it(mask, dtype, rng):
+    if on_wgpu():
+        pytest.skip("wgpu only leaves out the values that no query of a tile sees")
+    for queries in (5, 150):
+        case = Case(queries, 600, dtype=dtype, mask=mask, window=200)
+        q, k, v, sinks, _ = case.draw(rng)
+        expected = wide(case.attend(q, k, v, sinks))
+        behind = np.arange(600 - queries, 600)[:, None] - np.arange(600)
+        seen = (behind < 200) & (behind >= 0 if mask == "causal" else np.array(case.given))
+        for key, column, bad in [(597, 3, np.inf), (510, 40, np.nan), (397, 63, -np.inf)]:
+            v[:, :, key, column] = bad
+            expected[..., column] = np.where(seen[..., key], bad, expected[..., column])
+        np.testing.assert_array_equal(wide(case.attend(q, k, v, sinks)), expected)
 
 
 def test_gradients_ignore_the_batch(device, rng):

@@ -78,11 +78,16 @@ impl File {
         match self {
             File::Attention => concat!(
                 include_str!("mma.cuh"),
+                include_str!("tma.cuh"),
                 include_str!("attention/tiles.cuh"),
+                include_str!("attention/wgmma.cuh"),
                 include_str!("attention/scores.cuh"),
+                include_str!("attention/hidden_values.cuh"),
                 include_str!("attention/masks.cu"),
                 include_str!("attention/forward.cu"),
                 include_str!("attention/backward.cu"),
+                include_str!("attention/pipeline.cuh"),
+                include_str!("attention/pipelined.cu"),
                 include_str!("attention/float64.cu"),
             ),
             File::Convolution => include_str!("convolution.cu"),

@@ -92,6 +92,14 @@ impl Arguments {
         self.size(0)
     }
 
+    /// Adds a list that has no tensor maps.
+    pub fn append(&mut self, rest: &Arguments) -> &mut Self {
+        let first = self.values.len() as u32;
+        self.supplied.extend(rest.supplied.iter().map(|&(place, arg)| (first + place, arg)));
+        self.values.extend(&rest.values);
+        self
+    }
+
     /// These come before all other arguments, where they are aligned.
     pub fn tensor_map(&mut self, map: TensorMap) -> &mut Self {
         debug_assert_eq!(self.values.len(), self.maps.len() * TensorMap::WORDS);

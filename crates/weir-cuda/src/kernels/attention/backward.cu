@@ -16,8 +16,8 @@ template <int N, class Fetch, class Use> INLINE void stream_tile(int& stage, Fet
 // What the kernel for dq leaves, of each query's softmax, to the one for dk and dv.
 struct alignas(16) RowStatistics {
     f32 largest, inverse_total;
-    // A score's gradient is its weight times `slope * (cotangent . value) + offset`.
-    f32 slope, offset;
+    // The paper's D: out . cotangent. A score's gradient is its weight times `cotangent . value - delta`.
+    f32 delta;
 };
 
 template <class T> struct Gradients {
@@ -27,10 +27,77 @@ template <class T> struct Gradients {
     INLINE Gradients(Args& in) : cotangent(in), q(in), k(in), v(in), sinks(in), statistics(in) {}
 };
 
-// The gradient of a query is a weighted sum like the result, so the same online softmax serves, and
-// the forward pass need not save its log-sum-exp. `delta` is the paper's D: out . cotangent.
+// The gradients of a thread's queries. Each is a weighted sum like the result, so the same online
+// softmax serves, and the forward pass need not save its log-sum-exp.
+template <class T, Mask MASK, int D, int E, int ROWS> struct QueryGradient {
+    const QueryRows<T, MASK, ROWS>& rows;
+    const Gradients<T>& g;
+    const Attention<T, MASK>& a = rows.a;
+    f32 delta[2];
+    Softmax<MASK> softmax;
+    Fragment<D> sums;
+
+    INLINE QueryGradient(const QueryRows<T, MASK, ROWS>& rows, const Gradients<T>& g) : rows(rows), g(g) {
+        UNROLL for (int i = 0; i < 2; ++i) {
+            const T* out = a.row_of(a.out, rows.query(i));
+            const T* cotangent = a.row_of(g.cotangent, rows.query(i));
+            delta[i] = quad_sum(share_of_dot(out, cotangent));
+            const Merge<MASK> sink(a.sink(rows.query(i)));
+            softmax.largest[i] = sink.largest, softmax.total[i] = lane() % 4 == 0 ? sink.total : 0;
+        }
+    }
+
+    // Each of four lanes takes 16 bytes in turn.
+    INLINE f32 share_of_dot(const T* out, const T* cotangent) const {
+        constexpr int V = 16 / sizeof(T);
+        f32 dot = 0;
+        if (E % (4 * V) == 0 && a.value_dim == E && a.out.is_aligned && g.cotangent.is_aligned) {
+            UNROLL for (int first = 0; first < E / V; first += 4) {
+                const auto left = ((const Vector<T, V>*)out)[first + lane() % 4];
+                const auto right = ((const Vector<T, V>*)cotangent)[first + lane() % 4];
+                UNROLL for (int j = 0; j < V; ++j) dot = fmaf(widen(left.items[j]), widen(right.items[j]), dot);
+            }
+            return dot;
+        }
+        _Pragma("unroll 1") for (int first = lane() % 4 * V; first < a.value_dim; first += 4 * V) {
+            UNROLL for (int j = 0; j < V; ++j)
+                if (first + j < a.value_dim) dot = fmaf(widen(out[first + j]), widen(cotangent[first + j]), dot);
+        }
+        return dot;
+    }
+
+    // Takes `delta` from each `cotangent . value`.
+    template <int N> INLINE void center(Fragment<N>& products) const {
+        products.each([&](f32& product, int i, int) { product -= delta[i]; });
+    }
+
+    // The scores' gradients, from `q . k` and the centered products. It also rescales the sums.
+    template <int N> INLINE Weights<T, N> take(Fragment<N>& scores, Fragment<N>& centered, Span pass, int key) {
+        // A weight of 0 would not cancel a hidden value's NaN.
+        if (rows.score(scores, pass, key))
+            centered.each([&](f32& each, int i, int j) { each = scores.at(i, j) == hidden() ? 0 : each; });
+        softmax.weigh(scores);
+        centered.each([&](f32& each, int i, int j) { each *= scores.at(i, j); });
+        const Weights<T, N> result(centered);
+        if (__any_sync(ALL_LANES, softmax.factors[0] != 1 || softmax.factors[1] != 1)) softmax.rescale(sums);
+        return result;
+    }
+
+    INLINE void store(Span pass) {
+        UNROLL for (int i = 0; i < 2; ++i) {
+            const f32 largest = softmax.largest[i], inverse = normalizer(quad_sum(softmax.total[i]));
+            const Query query = rows.query(i);
+            store_row(sums, i, rows.is_in(pass, i), a.row_of(g.q, query), a.head_dim, a.scale * inverse);
+            if (!rows.is_in(pass, i) || lane() % 4 != 0) continue;
+            *a.row_of(g.statistics, query) = {largest, inverse, delta[i]};
+            const f32 sink_weight = weight<MASK>(a.sink(query), largest) * inverse;
+            *a.row_of(g.sinks, query) = narrow<T>(-sink_weight * delta[i]);
+        }
+    }
+};
+
 template <class T, Mask MASK, int D, int E, int N, int WARPS> INLINE void flash_attention_dq(Args in) {
-    typedef Tiling<T, D, E, WARPS, N> Tiles;
+    typedef Tiling<T, D, E, WARPS> Tiles;
     constexpr int BLOCK = Tiles::BLOCK, ROWS = Tiles::ROWS;
     Attention<T, MASK> a(in);
     const Gradients<T> g(in);
@@ -42,80 +109,46 @@ template <class T, Mask MASK, int D, int E, int N, int WARPS> INLINE void flash_
     const auto cotangents = v_tiles.from_row(BUFFERS * N);
     rows.template load<BLOCK>(q_tile, a.q, a.head_dim);
     rows.template load<BLOCK>(cotangents, g.cotangent, a.value_dim);
-    f32 delta[2];
-    UNROLL for (int i = 0; i < 2; ++i) {
-        constexpr int V = 16 / sizeof(T);
-        const T* out = a.row_of(a.out, rows.query(i));
-        const T* cotangent = a.row_of(g.cotangent, rows.query(i));
-        f32 dot = 0;
-        UNROLL for (int first = 0; first < E; first += 4 * V) {
-            const int column = first + lane() % 4 * V;
-            Pack<T, V> left, right;
-            left.load(out + column, a.value_dim - column);
-            right.load(cotangent + column, a.value_dim - column);
-            UNROLL for (int j = 0; j < V; ++j)
-                dot = fmaf(widen(left.get(j)), widen(right.get(j)), dot);
-        }
-        delta[i] = quad_sum(dot);
-    }
 
     rows.each_pass([&](Span pass) {
-        Softmax<MASK> softmax;
-        UNROLL for (int i = 0; i < 2; ++i) {
-            const Merge<MASK> sink(a.sink(rows.query(i)));
-            softmax.largest[i] = sink.largest, softmax.total[i] = lane() % 4 == 0 ? sink.total : 0;
-        }
         const auto fetch = [&](int key, int stage) {
             a.template load<N, BLOCK>(k_tiles.from_row(stage), a.k, a.head_dim, pass, key);
             a.template load<N, BLOCK>(v_tiles.from_row(stage), a.v, a.value_dim, pass, key);
         };
-        Fragment<D> sums;
         fetch(first_tile<N>(pass), 0);
+        QueryGradient<T, MASK, D, E, ROWS> dq(rows, g);
         for (int key = first_tile<N>(pass), stage = 0; key < pass.end; key += N) {
             stream_tile<N>(stage, [&](int next) { fetch(key + N, next); }, [&] {
-                Fragment<N> weights, d_scores;
-                gemm_nt(weights, q_tile, rows.warp_row, k_tiles.from_row(stage));
-                gemm_nt(d_scores, cotangents, rows.warp_row, v_tiles.from_row(stage));
-                wgmma_wait<Tiles::WGMMA>(weights, d_scores);
-                rows.score(weights, pass, key);
-                softmax.take(weights, sums);
-                d_scores.each([&](f32& d_score, int i, int j) {
-                    d_score = weights.at(i, j) * (d_score - delta[i]);
-                });
-                gemm_nn_accumulate(sums, Weights<T, N>(d_scores), k_tiles.from_row(stage));
-                wgmma_wait<Tiles::WGMMA>(sums);
+                Fragment<N> scores, products;
+                gemm_nt(scores, q_tile, rows.warp_row, k_tiles.from_row(stage));
+                gemm_nt(products, cotangents, rows.warp_row, v_tiles.from_row(stage));
+                dq.center(products);
+                gemm_nn_accumulate(dq.sums, dq.take(scores, products, pass, key), k_tiles.from_row(stage));
             });
         }
-        UNROLL for (int i = 0; i < 2; ++i) {
-            const f32 largest = softmax.largest[i], inverse = normalizer(quad_sum(softmax.total[i]));
-            const f32 slope = inverse == 0 ? 0 : 1;
-            const Query query = rows.query(i);
-            store_row(sums, i, rows.is_in(pass, i), a.row_of(g.q, query), a.head_dim, a.scale * inverse);
-            if (!rows.is_in(pass, i) || lane() % 4 != 0) continue;
-            *a.row_of(g.statistics, query) = {largest, inverse, slope, -slope * delta[i]};
-            const f32 sink_weight = weight<MASK>(a.sink(query), largest) * inverse;
-            *a.row_of(g.sinks, query) = narrow<T>(-sink_weight * delta[i]);
-        }
+        dq.store(pass);
         // The next pass takes the buffers, and a pass with no keys has not waited for its queries.
         cp_async_wait();
     });
 }
 
-// The positions of the queries that may see any of the keys `first..end`, as a span.
-template <class T, Mask MASK> INLINE Span queries_of(const Attention<T, MASK>& a, int first, int end) {
+// The positions of the queries that may see any of the keys `first..end`, as a span. Some threads
+// share the search, and `combine` includes in a span those of all of them.
+template <class T, Mask MASK, class Combine>
+INLINE Span queries_of(const Attention<T, MASK>& a, int first, int end, int thread, int threads, Combine combine) {
     Span all;
     if constexpr (MASK != Mask::None) {
         const int heads = a.spans.head_stride == 0 ? 1 : (int)a.gqa_ratio;
         const int queries = a.spans.stride == 0 ? 1 : a.queries;
         for (int head = 0; head < heads; ++head) {
-            for (int position = threadIdx.x; position < queries; position += blockDim.x) {
+            for (int position = thread; position < queries; position += threads) {
                 const Span span = a.mask_span({a.kv_head * a.gqa_ratio + head, position});
                 const int last = queries == 1 ? a.queries : position + 1;
                 if (span.first < end && span.end > first)
                     all.include({position, last, 0, span.has_holes, span.has_numbers});
             }
         }
-        all.include_all<false>();
+        combine(all);
     } else {
         all = {0, a.queries};
     }
@@ -124,23 +157,85 @@ template <class T, Mask MASK> INLINE Span queries_of(const Attention<T, MASK>& a
     return all;
 }
 
+// The gradients of a warp's 16 keys from `key` on, and of their values.
+template <class T, Mask MASK, int D, int E, bool DK, bool DV> struct KeyGradients {
+    const Attention<T, MASK>& a;
+    const int key;
+    Fragment<D> k_sums;
+    Fragment<E> v_sums;
+
+    // A bit for each key that is in a query's span. Of N queries, lane `n` has `2 * n` and the next.
+    template <int N> INLINE u32 seen_by(Query first) const {
+        u32 bits = 0;
+        UNROLL for (int n = 0; n < 2; ++n) {
+            const int position = first.position + 2 * lane() % N + n;
+            const Span span = a.span({first.head, min(position, a.queries - 1)});
+            const auto before = [&](int end) { return (1u << min(max(end - key, 0), 16)) - 1; };
+            if (position < a.queries) bits |= (before(span.end) & ~before(span.first)) << 16 * n;
+        }
+        return bits;
+    }
+
+    // Turns `k . q` into weights, and `value . cotangent` into the scores' gradients.
+    template <int N>
+    INLINE void take(Fragment<N>& weights, Fragment<N>& d_scores, const RowStatistics* statistics,
+                     Query first, u32 seen, bool is_plain) const {
+        weights.each([&](f32& score, int, int) { score *= a.scale * SCORE_UNIT<MASK>; });
+        // A bit for each of the thread's own scores.
+        u32 masked = 0;
+        if (MASK != Mask::None && !is_plain) {
+            weights.each([&](f32& score, int i, int j) {
+                const Query query{first.head, min(first.position + weights.column(j), a.queries - 1)};
+                score = a.masked(score, a.row_of(a.mask, query), key + weights.row(i));
+                masked |= (u32)(score == hidden()) << 2 * j + i;
+            });
+        }
+        UNROLL for (int j = 0; j < weights.COLUMNS; ++j) {
+            const RowStatistics s = statistics[weights.column(j)];
+            UNROLL for (int i = 0; i < 2; ++i) {
+                weights.at(i, j) = weight<MASK>(weights.at(i, j), s.largest) * s.inverse_total;
+                if (DK) d_scores.at(i, j) = weights.at(i, j) * (d_scores.at(i, j) - s.delta);
+            }
+        }
+        if (__all_sync(ALL_LANES, seen == ~0u && masked == 0)) return;
+        // What is hidden may be a NaN by now.
+        UNROLL for (int j = 0; j < weights.COLUMNS; ++j) {
+            const u32 bits = __shfl_sync(ALL_LANES, seen, j / 2 * 4 + lane() % 4) >> lane() / 4;
+            UNROLL for (int i = 0; i < 2; ++i) {
+                const bool sees = bits & 1 << j % 2 * 16 + 8 * i && !(masked & 1u << 2 * j + i);
+                if (!sees) weights.at(i, j) = d_scores.at(i, j) = 0;
+            }
+        }
+    }
+
+    INLINE void store(const Gradients<T>& g) {
+        UNROLL for (int i = 0; i < 2; ++i) {
+            const int position = key + k_sums.row(i);
+            const bool exists = position < a.keys;
+            if (DK) store_row(k_sums, i, exists, g.k.row(a.batch, a.kv_head, position), a.head_dim, a.scale);
+            if (DV) store_row(v_sums, i, exists, g.v.row(a.batch, a.kv_head, position), a.value_dim, 1);
+        }
+    }
+};
+
 // A block keeps keys and values, and streams the queries of each head that shares them. So the
 // heads of a GQA group are summed in float32, and rounded once. Where registers do not hold the sums
 // of both dk and dv, each has a launch of its own.
 template <class T, Mask MASK, int D, int E, int N, int WARPS, bool DK, bool DV>
 INLINE void flash_attention_dkv(Args in) {
-    typedef Tiling<T, D, E, WARPS, N> Tiles;
+    typedef Tiling<T, D, E, WARPS> Tiles;
     constexpr int BLOCK = Tiles::BLOCK, ROWS = Tiles::ROWS;
     Attention<T, MASK> a(in);
     const Gradients<T> g(in);
     a.find_common_span();
 
-    const int first_key = a.block * ROWS, warp_row = 16 * warp(), key = first_key + warp_row;
+    const int first_key = a.block * ROWS, warp_row = 16 * warp();
     const typename Tiles::Keys q_tiles{(T*)dynamic_shared}, k_tile = q_tiles.from_row(BUFFERS * N);
     const typename Tiles::Values cotangents{k_tile.from_row(ROWS).start};
     const auto v_tile = cotangents.from_row(BUFFERS * N);
     RowStatistics* statistics = (RowStatistics*)v_tile.from_row(ROWS).start;
-    const Span seers = queries_of(a, first_key, first_key + ROWS);
+    const Span seers = queries_of(a, first_key, first_key + ROWS, threadIdx.x, BLOCK,
+                                  [](Span& span) { span.include_all<false>(); });
     const i64 last_head = (a.kv_head + 1) * a.gqa_ratio - 1;
     const auto fetch = [&](Query from, int stage) {
         if (from.head > last_head) return;
@@ -163,61 +258,22 @@ INLINE void flash_attention_dkv(Args in) {
         if (DK) a.v.template load<ROWS, BLOCK>(v_tile, a.batch, a.kv_head, first_key, a.keys, a.value_dim);
     }
     fetch(next, 0);
-    Fragment<DK ? D : 8> k_sums;
-    Fragment<DV ? E : 8> v_sums;
+    KeyGradients<T, MASK, DK ? D : 8, DV ? E : 8, DK, DV> dkv{a, first_key + warp_row};
     for (int stage = 0; next.head <= last_head;) {
-        const i64 head = next.head;
-        const int first = next.position, last = first + N - 1;
-        next = last + 1 < seers.end ? Query{head, last + 1} : Query{head + 1, seers.first};
+        const Query first = next;
+        const bool has_more = first.position + N < seers.end;
+        next = has_more ? Query{first.head, first.position + N} : Query{first.head + 1, seers.first};
+        const u32 seen = dkv.template seen_by<N>(first);
         stream_tile<N>(stage, [&](int to) { fetch(next, to); }, [&] {
+            const auto q_tile = q_tiles.from_row(stage);
+            const auto cotangent_tile = cotangents.from_row(stage);
             Fragment<N> weights, d_scores;
-            gemm_nt(weights, k_tile, warp_row, q_tiles.from_row(stage));
-            if constexpr (DK) gemm_nt(d_scores, v_tile, warp_row, cotangents.from_row(stage));
-            wgmma_wait<Tiles::WGMMA>(weights);
-            if constexpr (DK && Tiles::WGMMA) d_scores.pin();
-            weights.each([&](f32& score, int, int) { score *= a.scale * SCORE_UNIT<MASK>; });
-            const auto query = [&](int j) {
-                return Query{head, min(first + weights.column(j), a.queries - 1)};
-            };
-            if (MASK != Mask::None && !seers.is_plain()) {
-                weights.each([&](f32& score, int i, int j) {
-                    score = a.masked(score, a.row_of(a.mask, query(j)), key + weights.row(i));
-                });
-            }
-            const bool in_window = key + 15 - a.own_key(first) <= a.window_right
-                                   && a.own_key(last) - key < a.window_left;
-            if (MASK != Mask::None || !in_window || last >= a.queries) {
-                UNROLL for (int j = 0; j < weights.COLUMNS; ++j) {
-                    const int position = first + weights.column(j);
-                    const Span span = MASK == Mask::None ? Span{0, NO_KEY} : a.mask_span(query(j));
-                    UNROLL for (int i = 0; i < 2; ++i) {
-                        const int own = key + weights.row(i);
-                        const u32 place = own - a.own_key(position) + a.window_left - 1;
-                        const bool sees = place < (u32)a.window_right + a.window_left
-                                          && position < a.queries
-                                          && (MASK == Mask::None
-                                              || span.holds(own) && weights.at(i, j) != hidden());
-                        // A weight of 0 would not cancel a hidden value's NaN.
-                        if (!sees) weights.at(i, j) = hidden(), d_scores.at(i, j) = 0;
-                    }
-                }
-            }
-            UNROLL for (int j = 0; j < weights.COLUMNS; ++j) {
-                const RowStatistics s = statistics[stage + weights.column(j)];
-                UNROLL for (int i = 0; i < 2; ++i) {
-                    weights.at(i, j) = weight<MASK>(weights.at(i, j), s.largest) * s.inverse_total;
-                    d_scores.at(i, j) = weights.at(i, j) * fmaf(s.slope, d_scores.at(i, j), s.offset);
-                }
-            }
-            if constexpr (DV) gemm_nn_accumulate(v_sums, Weights<T, N>(weights), cotangents.from_row(stage));
-            if constexpr (DK) gemm_nn_accumulate(k_sums, Weights<T, N>(d_scores), q_tiles.from_row(stage));
-            wgmma_wait<Tiles::WGMMA>(v_sums, k_sums);
+            gemm_nt(weights, k_tile, warp_row, q_tile);
+            if constexpr (DK) gemm_nt(d_scores, v_tile, warp_row, cotangent_tile);
+            dkv.take(weights, d_scores, statistics + stage, first, seen, seers.is_plain());
+            if constexpr (DV) gemm_nn_accumulate(dkv.v_sums, Weights<T, N>(weights), cotangent_tile);
+            if constexpr (DK) gemm_nn_accumulate(dkv.k_sums, Weights<T, N>(d_scores), q_tile);
         });
     }
-    UNROLL for (int i = 0; i < 2; ++i) {
-        const int position = key + k_sums.row(i);
-        const bool exists = position < a.keys;
-        if (DK) store_row(k_sums, i, exists, g.k.row(a.batch, a.kv_head, position), a.head_dim, a.scale);
-        if (DV) store_row(v_sums, i, exists, g.v.row(a.batch, a.kv_head, position), a.value_dim, 1);
-    }
+    dkv.store(g);
 }

@@ -26,162 +26,120 @@ template <Mask MASK> struct Merge {
     // Adds a sum of the segment that was taken last.
     INLINE f32 add(f32 merged, f32 next) const { return fmaf(merged, rescale, next * share); }
     // Adding 0 turns -0 into 0, so a zero's sign does not depend on how many empty segments were merged.
-    INLINE f32 result(f32 merged) const { return fmaf(merged, normalizer(total), 0); }
+    static INLINE f32 result(f32 merged, f32 normalizer) { return fmaf(merged, normalizer, 0); }
 };
+
+// An array that the compiler would keep in registers. It cannot tell that `a.keys < 0` is always 0.
+template <class Any> INLINE float4* in_local_memory(float4* array, const Any& a) {
+    return array + (a.keys < 0);
+}
+
+// The merged segments of a thread's rows. Their sums wait in a *stash*, every STEP elements, since
+// registers hold those of the current segment.
+template <Mask MASK, int E, int STEP> struct Segments {
+    Merge<MASK> merges[2];
+    float4* stash;
+    bool has_stash = false;
+
+    template <class Rows> INLINE Segments(const Rows& rows, float4* stash)
+        : merges{rows.a.sink(rows.query(0)), rows.a.sink(rows.query(1))}, stash(stash) {}
+
+    // Takes a segment's softmax, and starts the next one's. `put_away` must follow.
+    INLINE void end(Softmax<MASK>& softmax) {
+        UNROLL for (int i = 0; i < 2; ++i) merges[i].take(softmax.largest[i], quad_sum(softmax.total[i]));
+        softmax = {};
+    }
+
+    INLINE void add_stash(Fragment<E>& sums) const {
+        if (!has_stash) return sums.each([&](f32& sum, int i, int) { sum *= merges[i].share; });
+        UNROLL for (int n = 0; n < E / 8; ++n) {
+            const float4 four = stash[n * STEP];
+            const f32 merged[4] = {four.x, four.y, four.z, four.w};
+            UNROLL for (int j = 0; j < 4; ++j)
+                sums.parts[n][j] = merges[j / 2].add(merged[j], sums.parts[n][j]);
+        }
+    }
+
+    // The next segment's sums must then start from zero.
+    INLINE void put_away(Fragment<E>& sums) {
+        add_stash(sums);
+        UNROLL for (int n = 0; n < E / 8; ++n) {
+            const f32* part = sums.parts[n];
+            stash[n * STEP] = {part[0], part[1], part[2], part[3]};
+        }
+        has_stash = true;
+    }
+
+    // Merges the last segment, and turns its sums into the results.
+    INLINE void finish(Softmax<MASK>& softmax, Fragment<E>& sums) {
+        end(softmax), add_stash(sums);
+        const f32 factors[2] = {normalizer(merges[0].total), normalizer(merges[1].total)};
+        sums.each([&](f32& sum, int i, int) { sum = Merge<MASK>::result(sum, factors[i]); });
+    }
+};
+
+template <class Rows, int E> INLINE void store_results(const Rows& rows, Span pass, Fragment<E>& results) {
+    const auto& a = rows.a;
+    UNROLL for (int i = 0; i < 2; ++i)
+        store_row(results, i, rows.is_in(pass, i), a.row_of(a.out, rows.query(i)), a.value_dim, 1);
+}
 
 // FlashAttention keeps a block of queries in shared memory, and streams tiles of keys and values past
 // them. A step multiplies the queries by one tile's keys, and the last tile's weights by its values.
 // One barrier starts each step, and the next step's tiles load during it.
-//
-// With `wgmma`, it takes its form from Shah et al., "FlashAttention-3", arXiv:2407.08608:
-//
-// - Warp specialization: a third warpgroup does the loads, and leaves its registers to the other two.
-// - Ping-pong: between two barriers one of those multiplies and then does its softmax, and the other
-//   does so in the opposite order. So the tensor cores always have work.
-// - It is persistent: the next queries load while the last ones' results are stored.
-template <class T, Mask MASK, int D, int E, int N, int SEGMENT, int WARPS, bool SHARED_STASH>
-struct FlashAttention {
-    typedef Tiling<T, D, E, WARPS, N> Tiles;
-    typedef QueryRows<T, MASK, Tiles::ROWS> Rows;
-    static constexpr bool SPECIALIZED = Tiles::WGMMA;
-    static constexpr int LOADERS = SPECIALIZED ? 4 * WARP : Tiles::BLOCK;
+template <class T, Mask MASK, int D, int E, int N, int SEGMENT, int WARPS>
+INLINE void flash_attention(Args in) {
+    typedef Tiling<T, D, E, WARPS> Tiles;
+    constexpr int BLOCK = Tiles::BLOCK;
+    Attention<T, MASK> a(in);
+    a.find_common_span();
 
-    Attention<T, MASK> a;
-    // The atomic counter from which persistent blocks take more queries. Null if the grid covers all.
-    u32* taken;
+    const QueryRows<T, MASK, Tiles::ROWS> rows(a, a.block, 16 * warp());
     const typename Tiles::Keys k_tiles{(T*)dynamic_shared}, q_tile = k_tiles.from_row(2 * N);
     const typename Tiles::Values v_tiles{q_tile.from_row(Tiles::ROWS).start};
+    rows.template load<BLOCK>(q_tile, a.q, a.head_dim);
 
-    INLINE FlashAttention(Args& in) : a(in), taken(in.address<u32>()) {}
-
-    // The number of the next block of queries. It is double-buffered, so one barrier a turn will do.
-    static INLINE u32& next(u32 turn) {
-        __shared__ u32 numbers[2];
-        return numbers[turn];
-    }
-
-    // Calls `use` for each block of queries that falls to this thread block. `use` must pass a barrier,
-    // which publishes `next`.
-    template <class Use> INLINE void each_block(Use use) {
-        for (u32 number = blockIdx.x, turn = 0; number < a.pairs * a.blocks; turn ^= 1) {
-            a.locate(number);
-            a.find_common_span();
-            if constexpr (!SPECIALIZED) return use(Rows(a, a.block, 16 * warp()));
-            if (threadIdx.x == Tiles::BLOCK) next(turn) = taken ? gridDim.x + atomicAdd(taken, 1) : ~0u;
-            use(Rows(a, a.block, 16 * warp()));
-            number = __shfl_sync(ALL_LANES, next(turn), 0);
-        }
-    }
-
-    INLINE void fetch_first(Span pass) const {
-        a.template load<N, LOADERS>(k_tiles, a.k, a.head_dim, pass, first_tile<N>(pass));
-    }
-
-    // Starts to load the values of the tile at `key`, and the keys of the next. Both are double-buffered,
-    // and `stage` is the row, 0 or N, at which this tile's buffers start.
-    INLINE void fetch_next(Span pass, int key, int stage) const {
-        a.template load<N, LOADERS>(k_tiles.from_row(N - stage), a.k, a.head_dim, pass, key + N);
-        a.template load<N, LOADERS>(v_tiles.from_row(stage), a.v, a.value_dim, pass, key);
-    }
-
-    // The loading warpgroup's part of `attend`.
-    INLINE void feed(Span pass) const {
-        fetch_first(pass);
-        hand_over_copies();
-        for (int key = first_tile<N>(pass), stage = 0; key < pass.end; key += N, stage = N - stage)
-            fetch_next(pass, key, stage), hand_over_copies();
-    }
-
-    INLINE void start_step() const {
-        if constexpr (SPECIALIZED) meet_loaders();
-        else cp_async_wait();
-    }
-
-    INLINE void attend(const Rows& rows, Span pass) const {
-        // The sums of the merged segments wait here, since registers hold the current one's. `a.keys < 0`
-        // is always 0, but the compiler cannot tell, and so keeps the array in local memory.
-        float4 local[SHARED_STASH ? 1 : E / 8];
-        float4* stash = local + (a.keys < 0);
-        if constexpr (SHARED_STASH) stash = (float4*)v_tiles.from_row(2 * N).start + threadIdx.x;
-        constexpr int STASH_STEP = SHARED_STASH ? Tiles::BLOCK : 1;
-        bool has_stash = false;
-
-        Merge<MASK> merges[2] = {a.sink(rows.query(0)), a.sink(rows.query(1))};
+    rows.each_pass([&](Span pass) {
+        // Starts to load the values of the tile at `key`, and the keys of the next. Both are
+        // double-buffered, and `stage` is the row, 0 or N, at which this tile's buffers start.
+        const auto fetch = [&](int key, int stage) {
+            a.template load<N, BLOCK>(k_tiles.from_row(N - stage), a.k, a.head_dim, pass, key + N);
+            a.template load<N, BLOCK>(v_tiles.from_row(stage), a.v, a.value_dim, pass, key);
+        };
+        const int start = first_tile<N>(pass);
+        float4 stash[E / 8];
+        Segments<MASK, E, 1> segments(rows, in_local_memory(stash, a));
         Softmax<MASK> softmax;
         Fragment<E> sums;
-        const auto merge = [&] {
-            UNROLL for (int i = 0; i < 2; ++i)
-                merges[i].take(softmax.largest[i], quad_sum(softmax.total[i]));
-            UNROLL for (int n = 0; n < E / 8; ++n) {
-                const float4 four = has_stash ? stash[n * STASH_STEP] : float4{};
-                const f32 merged[4] = {four.x, four.y, four.z, four.w};
-                UNROLL for (int j = 0; j < 4; ++j)
-                    sums.parts[n][j] = merges[j / 2].add(merged[j], sums.parts[n][j]);
-            }
-        };
-
-        if (!SPECIALIZED) fetch_first(pass);
-        start_step();
+        a.template load<N, BLOCK>(k_tiles, a.k, a.head_dim, pass, start);
+        const HiddenValues<T, MASK, Tiles::ROWS> hidden_values{rows, pass};
+        bool has_cleared = false;
+        cp_async_wait();
         if (pass.end > 0) {
-            const bool is_late = SPECIALIZED && warp() >= WARPS / 2;
-            const int start = first_tile<N>(pass);
             Fragment<N> scores;
-            if (!SPECIALIZED) fetch_next(pass, start, 0);
+            fetch(start, 0);
             gemm_nt(scores, q_tile, rows.warp_row, k_tiles);
-            wgmma_wait<Tiles::WGMMA>(scores);
             for (int key = start, stage = 0;; key += N, stage = N - stage) {
-                if (is_late) start_step();
-                if ((u32)(key - pass.origin) % SEGMENT == 0 && key != start) {
-                    merge();
-                    UNROLL for (int n = 0; n < E / 8; ++n) {
-                        const f32* part = sums.parts[n];
-                        stash[n * STASH_STEP] = {part[0], part[1], part[2], part[3]};
-                    }
-                    softmax = {}, sums = {}, has_stash = true;
-                }
+                if ((u32)(key - pass.origin) % SEGMENT == 0 && key != start)
+                    segments.end(softmax), segments.put_away(sums), sums = {};
                 rows.score(scores, pass, key);
-                softmax.take(scores, sums);
+                softmax.weigh(scores), softmax.rescale(sums);
                 const Weights<T, N> weights(scores);
-                if constexpr (Tiles::WGMMA) sums.pin();
-                if (!is_late) start_step();
+                cp_async_wait();
+                has_cleared |= hidden_values.template clear<N, E, BLOCK>(v_tiles.from_row(stage), key);
                 if (key + N >= pass.end) {
                     gemm_nn_accumulate(sums, weights, v_tiles.from_row(stage));
-                    wgmma_wait<Tiles::WGMMA>(sums);
                     break;
                 }
-                if (!SPECIALIZED) fetch_next(pass, key + N, N - stage);
+                fetch(key + N, N - stage);
                 gemm_nt(scores, q_tile, rows.warp_row, k_tiles.from_row(N - stage));
                 gemm_nn_accumulate(sums, weights, v_tiles.from_row(stage));
-                wgmma_wait<Tiles::WGMMA>(scores, sums);
             }
         }
-        merge();
-        sums.each([&](f32& sum, int i, int) { sum = merges[i].result(sum); });
-        UNROLL for (int i = 0; i < 2; ++i)
-            store_row(sums, i, rows.is_in(pass, i), a.row_of(a.out, rows.query(i)), a.value_dim, 1);
-    }
-
-    INLINE void run() {
-        if constexpr (SPECIALIZED) {
-            if (warp() >= WARPS) {
-                asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-                return each_block([&](const Rows& rows) {
-                    rows.template load<LOADERS>(q_tile, a.q, a.head_dim);
-                    rows.each_pass([&](Span pass) { feed(pass); });
-                });
-            }
-            asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-        }
-        each_block([&](const Rows& rows) {
-            if (!SPECIALIZED) rows.template load<LOADERS>(q_tile, a.q, a.head_dim);
-            rows.each_pass([&](Span pass) { attend(rows, pass); });
-        });
-    }
-};
-
-template <class T, Mask MASK, int D, int E, int N, int SEGMENT, int WARPS, bool SHARED_STASH>
-INLINE void flash_attention(Args in) {
-    FlashAttention<T, MASK, D, E, N, SEGMENT, WARPS, SHARED_STASH>(in).run();
+        segments.finish(softmax, sums);
+        if (has_cleared) hidden_values.restore(sums, start, 0);
+        store_results(rows, pass, sums);
+    });
 }
 
 // What split-KV leaves of each segment of each row: E sums, the largest score, and the total.
@@ -219,7 +177,8 @@ INLINE void merge_segments(const Attention<T, MASK>& a, Partials<E> partials) {
             }
         }
         Pack<T, 4> results;
-        UNROLL for (int j = 0; j < 4; ++j) results.set(j, narrow<T>(merge.result(sums[j])));
+        const f32 factor = normalizer(merge.total);
+        UNROLL for (int j = 0; j < 4; ++j) results.set(j, narrow<T>(merge.result(sums[j], factor)));
         results.store(a.row_of(a.out, a.query(row)) + column, a.value_dim - column);
     }
 }
@@ -231,7 +190,7 @@ INLINE void merge_segments(const Attention<T, MASK>& a, Partials<E> partials) {
 // cache that grows needs no new code.
 template <class T, Mask MASK, int D, int E, int N, int SEGMENT, int WARPS, int STAGES, int LIVE>
 INLINE void split_kv_attention(Args in, u64 launch_flags) {
-    typedef Tiling<T, D, E, WARPS, N, false> Tiles;
+    typedef Tiling<T, D, E, WARPS> Tiles;
     constexpr int BLOCK = Tiles::BLOCK, UNIT = on_tensor_cores<T> ? 16 : 8;
     constexpr int KEYS = (N / UNIT + WARPS - 1) / WARPS * UNIT;
     constexpr int COLUMNS = (E / UNIT + WARPS - 1) / WARPS * UNIT;
@@ -272,6 +231,8 @@ INLINE void split_kv_attention(Args in, u64 launch_flags) {
         Merge<MASK> merges[2] = {a.sink(rows.query(0)), a.sink(rows.query(LIVE - 1))};
         Softmax<MASK, LIVE> softmax;
         Fragment<COLUMNS> sums;
+        const HiddenValues<T, MASK, 8 * LIVE, LIVE> hidden_values{rows, pass};
+        bool has_cleared = false;
         for (int key = start, stage = 0; key < pass.end; key += N, stage = (stage + 1) % STAGES) {
             wait_for_copies<2 * STAGES - 1>();
             if (own_key < N) {
@@ -288,14 +249,16 @@ INLINE void split_kv_attention(Args in, u64 launch_flags) {
                 const float2 two = exchange[i][j / 2][lane()];
                 scores.at(i, j) = two.x, scores.at(i, j + 1) = two.y;
             }
-            softmax.take(scores, sums);
+            softmax.weigh(scores), softmax.rescale(sums);
             const Weights<T, N> weights(scores);
             wait_for_copies<2 * STAGES - 1>();
+            has_cleared |= hidden_values.template clear<N, E, BLOCK>(v_tiles.from_row(stage * N), key);
             const typename Tiles::Values columns{v_tiles.at(stage * N, own_column)};
             if (own_column < E) gemm_nn_accumulate(sums, weights, columns);
             __syncthreads();
             fetch(v_tiles, a.v, a.value_dim, key + STAGES * N, stage);
         }
+        if (has_cleared) hidden_values.restore(sums, start, own_column);
         UNROLL for (int i = 0; i < LIVE; ++i) {
             const f32 largest = softmax.largest[i], total = quad_sum(softmax.total[i]);
             if (!rows.is_in(pass, i)) continue;
@@ -306,8 +269,9 @@ INLINE void split_kv_attention(Args in, u64 launch_flags) {
                 continue;
             }
             merges[i].take(largest, total);
+            const f32 factor = normalizer(merges[i].total);
             UNROLL for (int j = 0; j < sums.COLUMNS; ++j)
-                sums.at(i, j) = merges[i].result(merges[i].add(0, sums.at(i, j)));
+                sums.at(i, j) = merges[i].result(merges[i].add(0, sums.at(i, j)), factor);
             sums.store(i, a.row_of(a.out, rows.query(i)) + own_column, a.value_dim - own_column, 1);
         }
     });

@@ -207,17 +207,16 @@ template <class T, Mask MASK> struct Attention {
 
     // Starts to fill a tile with the keys or the values from `key` on, if `span` reaches it. Those
     // that no query sees become zeros, since a weight of 0 would not cancel a NaN.
-    template <int N, int BLOCK, int W, bool WGMMA>
-    INLINE void load(Tile<T, W, WGMMA> tile, const Heads<T>& array, int width, Span span, int key) const {
+    template <int N, int BLOCK, int W>
+    INLINE void load(Tile<T, W, false> tile, const Heads<T>& array, int width, Span span, int key) const {
         if (key >= span.end) return;
         const T* from = array.row(batch, kv_head, key);
         if (array.is_aligned && width == W && !span.has_holes)
             return load_row_range<N, BLOCK>(tile, from, array.stride, span.first - key, span.end - key);
         _Pragma("unroll 1") for (u32 n = threadIdx.x % BLOCK; n < N * tile.STEPS; n += BLOCK) {
             const int row = n / tile.STEPS, column = n % tile.STEPS * tile.STEP;
-            const bool exists = span.holds(key + row) && (!span.has_holes || is_used(key + row));
             copy_step(tile.at(row, column), from + row * array.stride + column,
-                      exists ? width - column : 0, array.is_aligned);
+                      is_read(span, key + row) ? width - column : 0, array.is_aligned);
         }
     }
 
@@ -231,7 +230,10 @@ template <class T, Mask MASK> struct Attention {
         }
     }
 
-    INLINE bool is_used(int key) const {
+    // Whether a key is in the span, and some query sees it.
+    INLINE bool is_read(Span span, int key) const {
+        if (!span.holds(key)) return false;
+        if (MASK == Mask::None || !span.has_holes) return true;
         if (used.start) return used.row(batch, kv_head, 0)[key];
         return !hides(common_mask()[key * mask.last_stride]);
     }
@@ -287,6 +289,18 @@ template <class T, Mask MASK, int ROWS, int LIVE = 2> struct QueryRows {
         return all;
     }
 
+    // The keys that each row sees, but for holes that all of them share.
+    INLINE Span seen_by_all() const {
+        if (!a.has_spans())
+            return a.in_window(a.common_span, a.query(clamped(ROWS)).position, a.query(first_row).position);
+        int first = 0, end = NO_KEY;
+        UNROLL for (int r = 0; r < ROWS; r += WARP) {
+            const Span own = a.span(a.query(clamped(r + lane())));
+            first = max(first, own.first), end = own.has_holes && a.used.start ? 0 : min(end, own.end);
+        }
+        return {reduce_lanes<fold::Max>(first, WARP), reduce_lanes<fold::Min>(end, WARP)};
+    }
+
     // Rows go through the keys together if they share an origin, as all do but in packed documents.
     // This calls `pass` with the span of each such set.
     template <class Pass> INLINE void each_pass(Pass pass) const {
@@ -301,8 +315,9 @@ template <class T, Mask MASK, int ROWS, int LIVE = 2> struct QueryRows {
 
     INLINE bool is_in(Span pass, int i) const { return exists(i) && spans[i].origin == pass.origin; }
 
-    // Scales and masks q . k, for the keys from `key` on.
-    template <int N> INLINE void score(Fragment<N>& scores, Span pass, int key) const {
+    // Scales and masks q . k, for the keys from `key` on. Returns whether it may have hidden any.
+    template <int N> INLINE bool score(Fragment<N>& scores, Span pass, int key) const {
+        bool hides_some = MASK != Mask::None && !pass.is_plain();
         scores.each([&](f32& score, int, int) { score *= a.scale * SCORE_UNIT<MASK>; });
         UNROLL for (int i = 0; i < LIVE; ++i) {
             if (MASK != Mask::None && !pass.is_plain()) {
@@ -316,7 +331,9 @@ template <class T, Mask MASK, int ROWS, int LIVE = 2> struct QueryRows {
                 const u32 place = key - spans[i].first + scores.column(j);
                 scores.at(i, j) = place < length ? scores.at(i, j) : hidden();
             }
+            hides_some = true;
         }
+        return hides_some;
     }
 };
 
@@ -340,20 +357,28 @@ INLINE f32 quad_max(f32 x) {
 // only the thread's own columns. A tile that is all hidden changes no bit.
 template <Mask MASK, int LIVE = 2> struct Softmax {
     f32 largest[2] = {FLOOR, FLOOR}, total[2] = {};
+    // What the last tile has multiplied the earlier weights by.
+    f32 factors[2];
 
-    // Turns scores into weights, and rescales the sums that earlier weights went into.
-    template <int N, int C> INLINE void take(Fragment<N>& scores, Fragment<C>& sums) {
+    // Turns scores into weights.
+    template <int N> INLINE void weigh(Fragment<N>& scores) {
         UNROLL for (int i = 0; i < LIVE; ++i) {
             f32 tops[2] = {largest[i], FLOOR}, added[2] = {};
             UNROLL for (int j = 0; j < scores.COLUMNS; ++j)
                 tops[j % 2] = fmaxf(tops[j % 2], scores.at(i, j));
-            const f32 top = quad_max(fmaxf(tops[0], tops[1])), rescale = weight<MASK>(largest[i], top);
+            const f32 top = quad_max(fmaxf(tops[0], tops[1]));
+            factors[i] = weight<MASK>(largest[i], top);
             UNROLL for (int j = 0; j < scores.COLUMNS; ++j) {
                 const f32 each = scores.at(i, j) = weight<MASK>(scores.at(i, j), top);
                 added[j % 2] = j < 2 ? each : added[j % 2] + each;
             }
-            UNROLL for (int j = 0; j < sums.COLUMNS; ++j) sums.at(i, j) *= rescale;
-            largest[i] = top, total[i] = fmaf(total[i], rescale, added[0] + added[1]);
+            largest[i] = top, total[i] = fmaf(total[i], factors[i], added[0] + added[1]);
         }
+    }
+
+    // Rescales the sums that the earlier weights went into.
+    template <int C> INLINE void rescale(Fragment<C>& sums) const {
+        UNROLL for (int i = 0; i < LIVE; ++i)
+            UNROLL for (int j = 0; j < sums.COLUMNS; ++j) sums.at(i, j) *= factors[i];
     }
 };

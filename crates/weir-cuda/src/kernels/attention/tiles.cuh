@@ -2,63 +2,17 @@
 // follows from the length that it runs over, and not from how many rows or columns are made at once.
 
 // D and E are head_dim and value_dim, rounded up to 16.
-template <class T, int D, int E, int WARPS, int N, bool MAY_USE_WGMMA = true> struct Tiling {
+template <class T, int D, int E, int WARPS> struct Tiling {
     static constexpr int BLOCK = WARP * WARPS, ROWS = 16 * WARPS;
-    static constexpr bool WGMMA =
-        MAY_USE_WGMMA && HAS_WGMMA && is_half<T> && (D | E | ROWS | N) % 64 == 0;
-    typedef Tile<T, D, WGMMA> Keys;
-    typedef Tile<T, E, WGMMA> Values;
+    typedef Tile<T, D, false> Keys;
+    typedef Tile<T, E, false> Values;
 };
 
-#define SUMS_TO_31 \
-    "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, " \
-    "%20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define SUMS_TO_63 \
-    SUMS_TO_31 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, " \
-    "%47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define WGMMA_OF(type, use, after_31, after_63, ...) \
-    if constexpr (WIDTH == 64) \
-        asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type \
-                     " {" SUMS_TO_31 "}, " after_31 ";" \
-                     : SIXTEEN_SUMS(use, c), SIXTEEN_SUMS(use, c + 4) : __VA_ARGS__); \
-    else \
-        asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type \
-                     " {" SUMS_TO_63 "}, " after_63 ";" \
-                     : SIXTEEN_SUMS(use, c), SIXTEEN_SUMS(use, c + 4), SIXTEEN_SUMS(use, c + 8), \
-                       SIXTEEN_SUMS(use, c + 12) : __VA_ARGS__)
-#define WGMMA_OF_HALVES(...) \
-    if constexpr (same<T, f16>) { WGMMA_OF("f16", __VA_ARGS__); } \
-    else { WGMMA_OF("bf16", __VA_ARGS__); }
-
-// The columns of one `wgmma`, for a result that has N.
-template <int N> constexpr int WGMMA_WIDTH = N % 128 == 0 ? 128 : 64;
-
-// A warpgroup starts on the product of 64 by 16 and the transpose of WIDTH by 16, both in tiles.
-template <class T, int WIDTH> INLINE void wgmma_nt(f32 (*c)[4], u64 a, u64 b, bool adds) {
-    if (adds) {
-        WGMMA_OF_HALVES("+f", "%32, %33, 1, 1, 1, 0, 0", "%64, %65, 1, 1, 1, 0, 0", "l"(a), "l"(b))
-    } else {
-        WGMMA_OF_HALVES("=f", "%32, %33, 0, 1, 1, 0, 0", "%64, %65, 0, 1, 1, 0, 0", "l"(a), "l"(b))
-    }
-}
-
-// It starts to add the product of 64 by 16 in registers and 16 by WIDTH in a tile.
-template <class T, int WIDTH> INLINE void wgmma_nn(f32 (*c)[4], const u32 (&a)[4], u64 b) {
-    WGMMA_OF_HALVES("+f", "{%32, %33, %34, %35}, %36, 1, 1, 1, 1",
-                    "{%64, %65, %66, %67}, %68, 1, 1, 1, 1", FOUR_PAIRS(a), "l"(b))
-}
-
 // `sums = a @ b.T`, for the warp's rows of `a`, from `first`, and N rows of `b`.
-template <int N, class T, int W, bool WGMMA>
-INLINE void gemm_nt(Fragment<N>& sums, Tile<T, W, WGMMA> a, int first, Tile<T, W, WGMMA> b) {
-    if constexpr (!WGMMA) sums = {};
-    if constexpr (WGMMA) {
-        constexpr int WIDTH = WGMMA_WIDTH<N>;
-        wgmma_fence();
-        UNROLL for (int k = 0; k < W; k += 16) UNROLL for (int n = 0; n < N; n += WIDTH)
-            wgmma_nt<T, WIDTH>(sums.parts + n / 8, a.descriptor(first & -64, k), b.descriptor(n, k),
-                               k > 0);
-    } else if constexpr (on_tensor_cores<T>) {
+template <int N, class T, int W>
+INLINE void gemm_nt(Fragment<N>& sums, Tile<T, W, false> a, int first, Tile<T, W, false> b) {
+    sums = {};
+    if constexpr (on_tensor_cores<T>) {
         const T* a_row = a.at(first + lane() % 16, lane() / 16 * 8);
         const T* b_row = b.at(lane() % 8 + lane() / 16 * 8, lane() / 8 % 2 * 8);
         UNROLL for (int k = 0; k < W; k += 16) {
@@ -89,6 +43,7 @@ template <class T, int N, bool ROUNDED = on_tensor_cores<T>> struct Weights : Fr
 template <class T, int N> struct Weights<T, N, true> {
     u32 pairs[N / 16][4];
 
+    Weights() = default;
     INLINE Weights(const Fragment<N>& exact) {
         UNROLL for (int n = 0; n < N / 4; ++n)
             pairs[n / 4][n % 4] = narrow_pair<T>(exact.parts[n / 2] + n % 2 * 2);
@@ -96,14 +51,9 @@ template <class T, int N> struct Weights<T, N, true> {
 };
 
 // `sums += weights @ b`, for the first C columns of `b`.
-template <int C, int N, class T, int W, bool WGMMA>
-INLINE void gemm_nn_accumulate(Fragment<C>& sums, Weights<T, N> weights, Tile<T, W, WGMMA> b) {
-    if constexpr (WGMMA) {
-        constexpr int WIDTH = WGMMA_WIDTH<C>;
-        sums.pin(), wgmma_fence();
-        UNROLL for (int k = 0; k < N; k += 16) UNROLL for (int n = 0; n < C; n += WIDTH)
-            wgmma_nn<T, WIDTH>(sums.parts + n / 8, weights.pairs[k / 16], b.descriptor(k, n));
-    } else if constexpr (on_tensor_cores<T>) {
+template <int C, int N, class T, int W>
+INLINE void gemm_nn_accumulate(Fragment<C>& sums, Weights<T, N> weights, Tile<T, W, false> b) {
+    if constexpr (on_tensor_cores<T>) {
         UNROLL for (int k = 0; k < N; k += 16) UNROLL for (int n = 0; n < C; n += 16) {
             u32 right[4];
             ldmatrix<true>(right, b.at(lane() % 16, lane() / 16 * 8) + k * b.PITCH + n);
@@ -125,10 +75,10 @@ INLINE void gemm_nn_accumulate(Fragment<C>& sums, Weights<T, N> weights, Tile<T,
 }
 
 // BLOCK threads start to fill a tile from whole, aligned rows. Rows outside `first..end` are zeros.
-template <int ROWS, int BLOCK, class T, int W, bool WGMMA>
-INLINE void load_row_range(Tile<T, W, WGMMA> tile, const T* from, i64 stride, int first, int end) {
+template <int ROWS, int BLOCK, class T, int W>
+INLINE void load_row_range(Tile<T, W, false> tile, const T* from, i64 stride, int first, int end) {
     // Eight threads take 128 bytes of a row.
-    constexpr int ACROSS = 8 * Tile<T, W, WGMMA>::STEP, DOWN = BLOCK / 8;
+    constexpr int ACROSS = 8 * Tile<T, W, false>::STEP, DOWN = BLOCK / 8;
     const int row = threadIdx.x % BLOCK / 8, column = threadIdx.x % 8 * tile.STEP;
     T* to = tile.at(row, column);
     from += row * stride + column;
@@ -137,7 +87,7 @@ INLINE void load_row_range(Tile<T, W, WGMMA> tile, const T* from, i64 stride, in
         const bool exists = (u32)(r + row - first) < (u32)(end - first);
         UNROLL for (int c = 0; c < W; c += ACROSS)
             if (c + ACROSS <= W || c + column < W)
-                cp_async(to + r * tile.PITCH + (WGMMA ? 8 * c : c), from + c, exists);
+                cp_async(to + r * tile.PITCH + c, from + c, exists);
     }
 }
 
@@ -167,15 +117,6 @@ template <int LATEST> INLINE void wait_for_copies() {
     asm volatile("cp.async.wait_group %0;" :: "n"(LATEST) : "memory");
 #endif
     __syncthreads();
-}
-
-// The barrier between the warpgroups that multiply and one that loads for them.
-INLINE void meet_loaders() { asm volatile("barrier.sync 0;" ::: "memory"); }
-
-// The same for the loaders, whose copies `wgmma` can then read.
-INLINE void hand_over_copies() {
-    asm volatile("cp.async.wait_all; fence.proxy.async.shared::cta;" ::: "memory");
-    meet_loaders();
 }
 
 // `Fragment::store`, if the row `exists`. The whole warp calls it, since the four lanes that share a

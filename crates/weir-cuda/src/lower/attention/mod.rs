@@ -1,6 +1,8 @@
 //! Attention and its gradients: the choice between FlashAttention and split-KV (flash-decoding), and
 //! of their tiles. See `kernels/attention/`.
 
+mod pipelined;
+
 use super::{Action, Command, Grid, Lowering};
 use crate::driver::abilities::Abilities;
 use crate::kernels::{Body, File, Source, type_name};
@@ -17,6 +19,8 @@ const STATIC_SHARED_BYTES: usize = 1024;
 /// Up to this many keys, every warp can look through a pair's one row of the mask in less time than
 /// a launch takes.
 const MAX_KEYS_IN_PASSING: usize = 2048;
+/// How many threads of FlashAttention a multiprocessor is to hold, which bounds their registers.
+const RESIDENT_THREADS: u32 = 256;
 /// The warps of a block of split-KV, and of float64.
 const WARPS: usize = 4;
 
@@ -42,8 +46,6 @@ struct Tiling {
     warps: usize,
     /// The keys, or for `Dkv` the queries, in each tile that streams through shared memory.
     streamed: usize,
-    /// How many threads a multiprocessor is to hold, which bounds their registers.
-    resident: u32,
 }
 
 impl Widths {
@@ -62,14 +64,23 @@ impl Widths {
             && (self.dims[0] | self.dims[1]).is_multiple_of(64)
     }
 
-    /// Whether tiles are those of `wgmma`.
-    fn is_swizzled(self, tiling: Tiling) -> bool {
-        self.uses_wgmma() && tiling.streamed >= 64
-    }
-
     /// Whether a thread has registers for large tiles, and for the sums of both dk and dv.
     fn is_narrow(self) -> bool {
         self.dims[0] + self.dims[1] <= 256
+    }
+
+    /// Whether each launch for the keys finds dk, and dv.
+    fn dk_and_dv(self) -> &'static [[bool; 2]] {
+        if self.is_narrow() { &[[true, true]] } else { &[[true, false], [false, true]] }
+    }
+
+    /// The keys in a tile of the forward pass.
+    fn forward_keys(self) -> usize {
+        match self.uses_wgmma() {
+            true if self.is_narrow() => 128,
+            true => 64,
+            false => self.tiling(AttentionPass::Forward).streamed,
+        }
     }
 
     /// The keys in a segment. A block of split-KV takes a few microseconds over one.
@@ -78,8 +89,8 @@ impl Widths {
     }
 
     /// The bytes of a key and of a value in a tile.
-    fn row_bytes(self, is_swizzled: bool) -> [usize; 2] {
-        self.dims.map(|dim| dim * self.dtype.size() + if is_swizzled { 0 } else { 16 })
+    fn row_bytes(self) -> [usize; 2] {
+        self.dims.map(|dim| dim * self.dtype.size() + 16)
     }
 
     fn fits(self, shared_bytes: usize) -> bool {
@@ -87,18 +98,9 @@ impl Widths {
     }
 
     /// The largest that leaves a thread's sums in registers, and fits in shared memory.
-    fn tiling(self, pass: AttentionPass, has_mask: bool) -> Tiling {
-        let both = self.dims[0] + self.dims[1];
-        let (warps, streamed, resident) = match pass {
-            AttentionPass::Forward if self.uses_wgmma() => {
-                (8, if self.is_narrow() { 128 } else { 64 }, 384)
-            }
-            AttentionPass::Dq if self.uses_wgmma() && both == 128 && !has_mask => (4, 64, 512),
-            AttentionPass::Dkv if self.uses_wgmma() && both == 128 && !has_mask => (4, 64, 384),
-            _ if self.uses_wgmma() => (4, 64, 256),
-            _ => (4, if self.dtype != DType::F32 && self.is_narrow() { 64 } else { 32 }, 256),
-        };
-        let mut tiling = Tiling { warps, streamed, resident };
+    fn tiling(self, pass: AttentionPass) -> Tiling {
+        let streamed = if self.dtype != DType::F32 && self.is_narrow() { 64 } else { 32 };
+        let mut tiling = Tiling { warps: 4, streamed };
         let narrowest = if self.uses_tensor_cores() { 16 } else { 8 };
         while !self.fits(self.shared_bytes(pass, tiling))
             && tiling.warps * tiling.streamed > narrowest
@@ -114,9 +116,9 @@ impl Widths {
     fn shared_bytes(
         self,
         pass: AttentionPass,
-        tiling @ Tiling { warps, streamed, .. }: Tiling,
+        Tiling { warps, streamed }: Tiling,
     ) -> usize {
-        let [key, value] = self.row_bytes(self.is_swizzled(tiling));
+        let [key, value] = self.row_bytes();
         let buffers = if self.gpu.has_bfloat16_mma() { 2 } else { 1 };
         let (kept, each) = match pass {
             AttentionPass::Forward => (key, 2 * (key + value)),
@@ -143,6 +145,15 @@ fn add_records(arguments: &mut Arguments, records: Option<(Arg, [usize; 4])>) {
     let mut strides = contiguous_strides(&shape);
     strides.iter_mut().zip(shape).filter(|it| it.1 == 1).for_each(|it| *it.0 = 0);
     add_heads(arguments, &Access { address, dtype: DType::U8, strides }, 0);
+}
+
+/// What the constructor of `Gradients` reads.
+fn add_gradients(arguments: &mut Arguments, it: &Attention, backward: &Backward, statistics: Arg) {
+    let Lengths { batch, heads, queries, value_dim, .. } = it.lengths;
+    for access in [&backward.cotangent].into_iter().chain(&backward.gradients) {
+        add_heads(arguments, access, value_dim);
+    }
+    add_records(arguments, Some((statistics, [batch, heads, queries, 1])));
 }
 
 /// What the launches for one attention share.
@@ -191,6 +202,7 @@ impl Lowering<'_> {
                 self.template(File::Attention, instance, grid, arguments);
             }
             None if lengths.rows() <= few_rows => self.split_kv(call),
+            None if widths.uses_wgmma() => self.pipelined_attention(call),
             None => self.flash_attention(call),
         }
     }
@@ -253,24 +265,12 @@ impl Lowering<'_> {
     }
 
     fn flash_attention(&mut self, call @ &AttentionCall { it, widths, .. }: &AttentionCall) {
-        let tiling @ Tiling { warps, streamed, resident } =
-            widths.tiling(AttentionPass::Forward, false);
-        let (is_specialized, segment) = (widths.is_swizzled(tiling), widths.segment());
-        let blocks = it.lengths.rows().div_ceil(16 * warps);
-        let (mut grid, mut arguments) = call.grid(blocks, warps + 4 * usize::from(is_specialized));
-        if is_specialized && grid.blocks[0] > self.abilities.multiprocessors {
-            grid.blocks[0] = self.abilities.multiprocessors;
-            arguments.arg(self.zeros(1, DType::U32));
-        } else {
-            arguments.size(0);
-        }
-        let bytes = widths.shared_bytes(AttentionPass::Forward, tiling);
-        let with_stash = bytes + 16 * warps * widths.dims[1] * 4;
-        let stashes = is_specialized && widths.fits(with_stash);
-        let rest = format_args!("{streamed}, {segment}, {warps}, {stashes}");
+        let tiling @ Tiling { warps, streamed } = widths.tiling(AttentionPass::Forward);
+        let (grid, arguments) = call.grid(it.lengths.rows().div_ceil(16 * warps), warps);
+        let rest = format_args!("{streamed}, {}, {warps}", widths.segment());
         let body = Body::Template(File::Attention, call.instance("flash_attention", rest));
-        let bytes = if stashes { with_stash } else { bytes };
-        self.launch_bounded((body, resident, bytes), grid, arguments);
+        let bytes = widths.shared_bytes(AttentionPass::Forward, tiling);
+        self.launch_bounded((body, RESIDENT_THREADS, bytes), grid, arguments);
     }
 
     fn split_kv(&mut self, call @ &AttentionCall { it, widths, .. }: &AttentionCall) {
@@ -278,8 +278,7 @@ impl Lowering<'_> {
         let (live, segments) = (rows.div_ceil(8).min(2), it.lengths.keys.div_ceil(segment));
         let partials = call.pairs() * rows * segments * (widths.dims[1] + 4);
         let partials = (segments > 1).then(|| self.temporary(4 * partials));
-        let tile = widths.tiling(AttentionPass::Forward, false).streamed;
-        let [key, value] = widths.row_bytes(false);
+        let (tile, [key, value]) = (widths.forward_keys(), widths.row_bytes());
         let bytes = |stages: usize| stages * tile * (key + value) + 16 * key + 16 * tile * 4;
         let stages = if widths.fits(2 * bytes(2)) { 2 } else { 1 };
         let rest = format_args!("{tile}, {segment}, {WARPS}, {stages}, {live}");
@@ -305,37 +304,31 @@ impl Lowering<'_> {
         call @ &AttentionCall { it, widths, .. }: &AttentionCall,
         backward: &Backward,
     ) {
-        let Lengths { batch, heads, queries, keys, value_dim, .. } = it.lengths;
+        let Lengths { batch, heads, queries, keys, .. } = it.lengths;
         let statistics = self.temporary(batch * heads * queries * RECORD_BYTES);
+        if widths.uses_wgmma() {
+            return self.pipelined_gradients(call, backward, statistics);
+        }
         let mut launch = |pass, name, kept: usize, results: &str| {
-            let tiling @ Tiling { warps, streamed, resident } =
-                widths.tiling(pass, it.mask.is_some());
+            let tiling @ Tiling { warps, streamed } = widths.tiling(pass);
             let (grid, mut arguments) = call.grid(kept.div_ceil(16 * warps), warps);
-            for access in [&backward.cotangent].into_iter().chain(&backward.gradients) {
-                add_heads(&mut arguments, access, value_dim);
-            }
-            add_records(&mut arguments, Some((statistics, [batch, heads, queries, 1])));
+            add_gradients(&mut arguments, it, backward, statistics);
             let instance = call.instance(name, format_args!("{streamed}, {warps}{results}"));
             let (body, bytes) =
                 (Body::Template(File::Attention, instance), widths.shared_bytes(pass, tiling));
-            self.launch_bounded((body, resident, bytes), grid, arguments);
+            self.launch_bounded((body, RESIDENT_THREADS, bytes), grid, arguments);
         };
         launch(AttentionPass::Dq, "flash_attention_dq", it.lengths.rows(), "");
-        let dk_and_dv: &[&str] = if widths.is_narrow() {
-            &[", true, true"]
-        } else {
-            &[", true, false", ", false, true"]
-        };
-        dk_and_dv
-            .iter()
-            .for_each(|results| launch(AttentionPass::Dkv, "flash_attention_dkv", keys, results));
+        for [dk, dv] in widths.dk_and_dv() {
+            launch(AttentionPass::Dkv, "flash_attention_dkv", keys, &format!(", {dk}, {dv}"));
+        }
     }
 
     /// Launches a body that is compiled for so many threads, with so many bytes of shared memory.
-    fn launch_bounded(&mut self, kernel: (Body, u32, usize), grid: Grid, arguments: Arguments) {
-        let (body, threads, bytes) = kernel;
+    fn launch_bounded(&mut self, kernel: (Body, u32, usize), grid: Grid, mut arguments: Arguments) {
+        let ((body, threads, bytes), alignment) = (kernel, arguments.pad());
         let args = arguments.values().len();
-        let source = Source { body, args, alignment: 8, threads, shared_bytes: bytes as u32 };
+        let source = Source { body, args, alignment, threads, shared_bytes: bytes as u32 };
         self.commands.push(Command { action: Action::Launch(source, grid), arguments });
     }
 }
