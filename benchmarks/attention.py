@@ -27,7 +27,7 @@ def seconds(call: Call, wait: Call) -> float:
     rounds = []
     for count in (2, 10, 10, 10, 10, 10):
         # A card slows down under a long load, so each round starts from rest.
-        time.sleep(0.2)
+        time.sleep(0.1)
         call()
         wait()
         start = time.perf_counter()

@@ -15,9 +15,11 @@ template <int N, class Fetch, class Use> INLINE void stream_tile(int& stage, Fet
 
 // What the kernel for dq leaves, of each query's softmax, to the one for dk and dv.
 struct alignas(16) RowStatistics {
+    // The paper's L, in base 2, and its D: out . cotangent. A score's gradient is its weight times
+    // `cotangent . value - delta`.
+    f32 log_sum_exp, delta;
+    // The first in two parts, for where it is too large to be precise.
     f32 largest, inverse_total;
-    // The paper's D: out . cotangent. A score's gradient is its weight times `cotangent . value - delta`.
-    f32 delta;
 };
 
 template <class T> struct Gradients {
@@ -27,9 +29,22 @@ template <class T> struct Gradients {
     INLINE Gradients(Args& in) : cotangent(in), q(in), k(in), v(in), sinks(in), statistics(in) {}
 };
 
+// A thread's share of the dot product of two rows of E. Four lanes take 16 bytes each in turn, and
+// `load(column, left, right)` gets them.
+template <class T, int E, class Load> INLINE f32 share_of_dot(Load load) {
+    constexpr int V = 16 / sizeof(T);
+    f32 dot = 0;
+    UNROLL for (int first = 0; first < E; first += 4 * V) {
+        Pack<T, V> left, right;
+        load(first + lane() % 4 * V, left, right);
+        UNROLL for (int j = 0; j < V; ++j) dot = fmaf(widen(left.get(j)), widen(right.get(j)), dot);
+    }
+    return dot;
+}
+
 // The gradients of a thread's queries. Each is a weighted sum like the result, so the same online
 // softmax serves, and the forward pass need not save its log-sum-exp.
-template <class T, Mask MASK, int D, int E, int ROWS> struct QueryGradient {
+template <class T, Mask MASK, int D, int ROWS> struct QueryGradient {
     const QueryRows<T, MASK, ROWS>& rows;
     const Gradients<T>& g;
     const Attention<T, MASK>& a = rows.a;
@@ -37,33 +52,14 @@ template <class T, Mask MASK, int D, int E, int ROWS> struct QueryGradient {
     Softmax<MASK> softmax;
     Fragment<D> sums;
 
-    INLINE QueryGradient(const QueryRows<T, MASK, ROWS>& rows, const Gradients<T>& g) : rows(rows), g(g) {
+    // `share(i)` is the thread's share of a row's `delta`.
+    template <class Share>
+    INLINE QueryGradient(const QueryRows<T, MASK, ROWS>& rows, const Gradients<T>& g, Share share) : rows(rows), g(g) {
         UNROLL for (int i = 0; i < 2; ++i) {
-            const T* out = a.row_of(a.out, rows.query(i));
-            const T* cotangent = a.row_of(g.cotangent, rows.query(i));
-            delta[i] = quad_sum(share_of_dot(out, cotangent));
             const Merge<MASK> sink(a.sink(rows.query(i)));
             softmax.largest[i] = sink.largest, softmax.total[i] = lane() % 4 == 0 ? sink.total : 0;
+            delta[i] = quad_sum(share(i));
         }
-    }
-
-    // Each of four lanes takes 16 bytes in turn.
-    INLINE f32 share_of_dot(const T* out, const T* cotangent) const {
-        constexpr int V = 16 / sizeof(T);
-        f32 dot = 0;
-        if (E % (4 * V) == 0 && a.value_dim == E && a.out.is_aligned && g.cotangent.is_aligned) {
-            UNROLL for (int first = 0; first < E / V; first += 4) {
-                const auto left = ((const Vector<T, V>*)out)[first + lane() % 4];
-                const auto right = ((const Vector<T, V>*)cotangent)[first + lane() % 4];
-                UNROLL for (int j = 0; j < V; ++j) dot = fmaf(widen(left.items[j]), widen(right.items[j]), dot);
-            }
-            return dot;
-        }
-        _Pragma("unroll 1") for (int first = lane() % 4 * V; first < a.value_dim; first += 4 * V) {
-            UNROLL for (int j = 0; j < V; ++j)
-                if (first + j < a.value_dim) dot = fmaf(widen(out[first + j]), widen(cotangent[first + j]), dot);
-        }
-        return dot;
     }
 
     // Takes `delta` from each `cotangent . value`.
@@ -74,9 +70,9 @@ template <class T, Mask MASK, int D, int E, int ROWS> struct QueryGradient {
     // The scores' gradients, from `q . k` and the centered products. It also rescales the sums.
     template <int N> INLINE Weights<T, N> take(Fragment<N>& scores, Fragment<N>& centered, Span pass, int key) {
         // A weight of 0 would not cancel a hidden value's NaN.
-        if (rows.score(scores, pass, key))
+        softmax.weigh(scores, rows.score(scores, pass, key, [&] {
             centered.each([&](f32& each, int i, int j) { each = scores.at(i, j) == hidden() ? 0 : each; });
-        softmax.weigh(scores);
+        }));
         centered.each([&](f32& each, int i, int j) { each *= scores.at(i, j); });
         const Weights<T, N> result(centered);
         if (__any_sync(ALL_LANES, softmax.factors[0] != 1 || softmax.factors[1] != 1)) softmax.rescale(sums);
@@ -85,11 +81,12 @@ template <class T, Mask MASK, int D, int E, int ROWS> struct QueryGradient {
 
     INLINE void store(Span pass) {
         UNROLL for (int i = 0; i < 2; ++i) {
-            const f32 largest = softmax.largest[i], inverse = normalizer(quad_sum(softmax.total[i]));
+            const f32 largest = softmax.largest[i], total = quad_sum(softmax.total[i]), inverse = normalizer(total);
             const Query query = rows.query(i);
             store_row(sums, i, rows.is_in(pass, i), a.row_of(g.q, query), a.head_dim, a.scale * inverse);
             if (!rows.is_in(pass, i) || lane() % 4 != 0) continue;
-            *a.row_of(g.statistics, query) = {largest, inverse, delta[i]};
+            const f32 log_sum_exp = largest * (LOG2_E / SCORE_UNIT<MASK>) + __log2f(total);
+            *a.row_of(g.statistics, query) = {log_sum_exp, delta[i], largest, inverse};
             const f32 sink_weight = weight<MASK>(a.sink(query), largest) * inverse;
             *a.row_of(g.sinks, query) = narrow<T>(-sink_weight * delta[i]);
         }
@@ -116,7 +113,12 @@ template <class T, Mask MASK, int D, int E, int N, int WARPS> INLINE void flash_
             a.template load<N, BLOCK>(v_tiles.from_row(stage), a.v, a.value_dim, pass, key);
         };
         fetch(first_tile<N>(pass), 0);
-        QueryGradient<T, MASK, D, E, ROWS> dq(rows, g);
+        QueryGradient<T, MASK, D, ROWS> dq(rows, g, [&](int i) {
+            return share_of_dot<T, E>([&](int column, auto& out, auto& cotangent) {
+                out.load(a.row_of(a.out, rows.query(i)) + column, a.value_dim - column);
+                cotangent.load(a.row_of(g.cotangent, rows.query(i)) + column, a.value_dim - column);
+            });
+        });
         for (int key = first_tile<N>(pass), stage = 0; key < pass.end; key += N) {
             stream_tile<N>(stage, [&](int next) { fetch(key + N, next); }, [&] {
                 Fragment<N> scores, products;
@@ -176,10 +178,37 @@ template <class T, Mask MASK, int D, int E, bool DK, bool DV> struct KeyGradient
         return bits;
     }
 
-    // Turns `k . q` into weights, and `value . cotangent` into the scores' gradients.
+    // Whether the spans of N queries hold all the keys.
+    template <int N> INLINE bool is_seen_by_all(Query first) const {
+        if (a.has_spans()) return __all_sync(ALL_LANES, seen_by<N>(first) == ~0u);
+        const int last = first.position + N - 1;
+        return last < a.queries && a.in_window(a.common_span, last, first.position).holds(key, 16);
+    }
+
+    // Whether the log-sum-exps of N queries are so small that their rounding is lost in the weights' own.
+    template <int N> static INLINE bool are_precise(const RowStatistics* statistics) {
+        const auto is_precise = [&](u32 n) { return fabsf(statistics[n % N].log_sum_exp) < 256; };
+        return is_half<T> && __all_sync(ALL_LANES, is_precise(lane()) & is_precise(lane() + WARP));
+    }
+
+    // Turns `k . q` into weights, and `value . cotangent` into the scores' gradients, where no key is
+    // masked and the statistics `are_precise`.
+    template <int N>
+    INLINE void take_plain(Fragment<N>& weights, Fragment<N>& d_scores, const RowStatistics* statistics) const {
+        UNROLL for (int j = 0; j < weights.COLUMNS; ++j) {
+            const float2 s = *(const float2*)&statistics[weights.column(j)].log_sum_exp;
+            UNROLL for (int i = 0; i < 2; ++i) {
+                weights.at(i, j) = ex2(fmaf(weights.at(i, j), a.scale * LOG2_E, -s.x));
+                if (DK) d_scores.at(i, j) = weights.at(i, j) * (d_scores.at(i, j) - s.y);
+            }
+        }
+    }
+
+    // The same for any tile.
     template <int N>
     INLINE void take(Fragment<N>& weights, Fragment<N>& d_scores, const RowStatistics* statistics,
-                     Query first, u32 seen, bool is_plain) const {
+                     Query first, bool is_plain) const {
+        const u32 seen = seen_by<N>(first);
         weights.each([&](f32& score, int, int) { score *= a.scale * SCORE_UNIT<MASK>; });
         // A bit for each of the thread's own scores.
         u32 masked = 0;
@@ -197,7 +226,6 @@ template <class T, Mask MASK, int D, int E, bool DK, bool DV> struct KeyGradient
                 if (DK) d_scores.at(i, j) = weights.at(i, j) * (d_scores.at(i, j) - s.delta);
             }
         }
-        if (__all_sync(ALL_LANES, seen == ~0u && masked == 0)) return;
         // What is hidden may be a NaN by now.
         UNROLL for (int j = 0; j < weights.COLUMNS; ++j) {
             const u32 bits = __shfl_sync(ALL_LANES, seen, j / 2 * 4 + lane() % 4) >> lane() / 4;
@@ -263,14 +291,16 @@ INLINE void flash_attention_dkv(Args in) {
         const Query first = next;
         const bool has_more = first.position + N < seers.end;
         next = has_more ? Query{first.head, first.position + N} : Query{first.head + 1, seers.first};
-        const u32 seen = dkv.template seen_by<N>(first);
+        const bool is_unmasked = seers.is_plain() && dkv.template is_seen_by_all<N>(first);
         stream_tile<N>(stage, [&](int to) { fetch(next, to); }, [&] {
             const auto q_tile = q_tiles.from_row(stage);
             const auto cotangent_tile = cotangents.from_row(stage);
             Fragment<N> weights, d_scores;
             gemm_nt(weights, k_tile, warp_row, q_tile);
             if constexpr (DK) gemm_nt(d_scores, v_tile, warp_row, cotangent_tile);
-            dkv.take(weights, d_scores, statistics + stage, first, seen, seers.is_plain());
+            if (is_unmasked && dkv.template are_precise<N>(statistics + stage))
+                dkv.take_plain(weights, d_scores, statistics + stage);
+            else dkv.take(weights, d_scores, statistics + stage, first, seers.is_plain());
             if constexpr (DV) gemm_nn_accumulate(dkv.v_sums, Weights<T, N>(weights), cotangent_tile);
             if constexpr (DK) gemm_nn_accumulate(dkv.k_sums, Weights<T, N>(d_scores), q_tile);
         });

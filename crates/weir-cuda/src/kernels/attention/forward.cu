@@ -29,20 +29,21 @@ template <Mask MASK> struct Merge {
     static INLINE f32 result(f32 merged, f32 normalizer) { return fmaf(merged, normalizer, 0); }
 };
 
-// An array that the compiler would keep in registers. It cannot tell that `a.keys < 0` is always 0.
-template <class Any> INLINE float4* in_local_memory(float4* array, const Any& a) {
-    return array + (a.keys < 0);
-}
-
-// The merged segments of a thread's rows. Their sums wait in a *stash*, every STEP elements, since
-// registers hold those of the current segment.
-template <Mask MASK, int E, int STEP> struct Segments {
+// The merged segments of a thread's rows. Their sums wait in a *stash*, since registers hold those of the
+// current segment. Its first SHARED columns are in shared memory, among those of BLOCK threads, and the
+// rest in local memory.
+template <Mask MASK, int E, int SHARED = 0, int BLOCK = 0> struct Segments {
+    typedef float4 Local[SHARED == E ? 1 : (E - SHARED) / 8];
     Merge<MASK> merges[2];
-    float4* stash;
+    float4 *local, *shared;
     bool has_stash = false;
 
-    template <class Rows> INLINE Segments(const Rows& rows, float4* stash)
-        : merges{rows.a.sink(rows.query(0)), rows.a.sink(rows.query(1))}, stash(stash) {}
+    // The compiler cannot tell that `keys < 0` is always 0, and so keeps `local` out of registers.
+    template <class Rows> INLINE Segments(const Rows& rows, Local& local, void* shared = nullptr)
+        : merges{rows.a.sink(rows.query(0)), rows.a.sink(rows.query(1))}, local(local + (rows.a.keys < 0)),
+          shared((float4*)shared + threadIdx.x) {}
+
+    INLINE float4& stash(int n) const { return n < SHARED / 8 ? shared[n * BLOCK] : local[n - SHARED / 8]; }
 
     // Takes a segment's softmax, and starts the next one's. `put_away` must follow.
     INLINE void end(Softmax<MASK>& softmax) {
@@ -53,7 +54,7 @@ template <Mask MASK, int E, int STEP> struct Segments {
     INLINE void add_stash(Fragment<E>& sums) const {
         if (!has_stash) return sums.each([&](f32& sum, int i, int) { sum *= merges[i].share; });
         UNROLL for (int n = 0; n < E / 8; ++n) {
-            const float4 four = stash[n * STEP];
+            const float4 four = stash(n);
             const f32 merged[4] = {four.x, four.y, four.z, four.w};
             UNROLL for (int j = 0; j < 4; ++j)
                 sums.parts[n][j] = merges[j / 2].add(merged[j], sums.parts[n][j]);
@@ -65,7 +66,7 @@ template <Mask MASK, int E, int STEP> struct Segments {
         add_stash(sums);
         UNROLL for (int n = 0; n < E / 8; ++n) {
             const f32* part = sums.parts[n];
-            stash[n * STEP] = {part[0], part[1], part[2], part[3]};
+            stash(n) = {part[0], part[1], part[2], part[3]};
         }
         has_stash = true;
     }
@@ -107,8 +108,8 @@ INLINE void flash_attention(Args in) {
             a.template load<N, BLOCK>(v_tiles.from_row(stage), a.v, a.value_dim, pass, key);
         };
         const int start = first_tile<N>(pass);
-        float4 stash[E / 8];
-        Segments<MASK, E, 1> segments(rows, in_local_memory(stash, a));
+        typename Segments<MASK, E>::Local stash;
+        Segments<MASK, E> segments(rows, stash);
         Softmax<MASK> softmax;
         Fragment<E> sums;
         a.template load<N, BLOCK>(k_tiles, a.k, a.head_dim, pass, start);
@@ -122,8 +123,7 @@ INLINE void flash_attention(Args in) {
             for (int key = start, stage = 0;; key += N, stage = N - stage) {
                 if ((u32)(key - pass.origin) % SEGMENT == 0 && key != start)
                     segments.end(softmax), segments.put_away(sums), sums = {};
-                rows.score(scores, pass, key);
-                softmax.weigh(scores), softmax.rescale(sums);
+                softmax.weigh(scores, rows.score(scores, pass, key)), softmax.rescale(sums);
                 const Weights<T, N> weights(scores);
                 cp_async_wait();
                 has_cleared |= hidden_values.template clear<N, E, BLOCK>(v_tiles.from_row(stage), key);
@@ -238,9 +238,9 @@ INLINE void split_kv_attention(Args in, u64 launch_flags) {
             if (own_key < N) {
                 Fragment<KEYS> own;
                 gemm_nt(own, q_tile, 0, k_tiles.from_row(stage * N + own_key));
-                rows.score(own, pass, key + own_key);
+                const f32 factor = rows.score(own, pass, key + own_key);
                 UNROLL for (int i = 0; i < LIVE; ++i) UNROLL for (int j = 0; j < own.COLUMNS; j += 2)
-                    exchange[i][own_key / 8 + j / 2][lane()] = {own.at(i, j), own.at(i, j + 1)};
+                    exchange[i][own_key / 8 + j / 2][lane()] = {own.at(i, j) * factor, own.at(i, j + 1) * factor};
             }
             __syncthreads();
             fetch(k_tiles, a.k, a.head_dim, key + STAGES * N, stage);
@@ -249,7 +249,7 @@ INLINE void split_kv_attention(Args in, u64 launch_flags) {
                 const float2 two = exchange[i][j / 2][lane()];
                 scores.at(i, j) = two.x, scores.at(i, j + 1) = two.y;
             }
-            softmax.weigh(scores), softmax.rescale(sums);
+            softmax.weigh(scores, 1), softmax.rescale(sums);
             const Weights<T, N> weights(scores);
             wait_for_copies<2 * STAGES - 1>();
             has_cleared |= hidden_values.template clear<N, E, BLOCK>(v_tiles.from_row(stage * N), key);

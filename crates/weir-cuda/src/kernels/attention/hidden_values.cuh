@@ -5,11 +5,29 @@
 #define CLEAN 1
 #endif
 
-// Sets the sign's bit for each element of a word that is not finite.
-template <class T> INLINE u32 non_finite_signs(u32 word) {
-    constexpr u32 EXPONENTS = same<T, f32> ? 0x7f800000 : same<T, bf16> ? 0x7f807f80 : 0x7c007c00;
-    constexpr u32 SIGNS = same<T, f32> ? 0x80000000 : 0x80008000;
-    return (word & EXPONENTS) + (SIGNS - EXPONENTS) & SIGNS;
+// THREADS threads set to zero what is not finite in a tile, in the rows of which `clears(row)`
+// approves. It is asked only about rows that hold such a number.
+template <class T, int N, int W, int THREADS, class Tile, class Clears>
+INLINE void clear_non_finite(Tile tile, Clears clears) {
+    constexpr u32 STEP = 16 / sizeof(T), STEPS = W / STEP, DOWN = THREADS / 8;
+    const u32 row = threadIdx.x % THREADS / 8, column = threadIdx.x % 8;
+    // Zero times a number is a NaN unless that is finite. A bfloat16 that is not looks so as a float16 too.
+    u32 sums[4] = {};
+    UNROLL for (u32 r = 0; r < N; r += DOWN) UNROLL for (u32 c = 0; c < STEPS; c += 8) {
+        if (r + DOWN > N && r + row >= N || c + 8 > STEPS && c + column >= STEPS) continue;
+        const auto four = *(Vector<u32, 4>*)tile.at(r + row, (c + column) * STEP);
+        UNROLL for (int w = 0; w < 4; ++w) {
+            if constexpr (same<T, f32>) sums[w] = to_bits(fmaf(from_bits<f32>(four.items[w]), 0, from_bits<f32>(sums[w])));
+            else asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(sums[w]) : "r"(four.items[w]), "r"(0));
+        }
+    }
+    if ((sums[0] | sums[1] | sums[2] | sums[3]) == 0) return;
+    _Pragma("unroll 1") for (u32 r = row; r < N; r += DOWN) {
+        _Pragma("unroll 1") for (u32 n = 0; n < (STEPS + 7 - column) / 8 * STEP; ++n) {
+            T& x = *tile.at(r, (n / STEP * 8 + column) * STEP + n % STEP);
+            if (widen(x) * 0 != 0 && clears(r)) x = T{};
+        }
+    }
 }
 
 template <class T, Mask MASK, int ROWS, int LIVE = 2> struct HiddenValues {
@@ -18,37 +36,12 @@ template <class T, Mask MASK, int ROWS, int LIVE = 2> struct HiddenValues {
     // The keys that every row sees, if any does.
     const Span common = rows.seen_by_all();
 
-    INLINE bool may_be_in(int key, int count) const {
-        return CLEAN && (max(key, pass.first) < common.first || min(key + count, pass.end) > common.end);
-    }
-
-    // THREADS threads clear a tile of N values from `key` on. Each calls `note` before it clears any.
-    template <int N, int W, int THREADS, class Tile, class Note>
-    INLINE void clear(Tile tile, int key, Note note) const {
-        constexpr u32 STEP = 16 / sizeof(T), STEPS = W / STEP, BITS = 8 * sizeof(T);
-        const auto is_common = [&](u32 n) { return common.holds(key + n / STEPS); };
-        const auto piece = [&](u32 n) { return (uint4*)tile.at(n / STEPS, n % STEPS * STEP); };
-        u32 found = 0;
-        _Pragma("unroll 4") for (u32 n = threadIdx.x % THREADS; n < N * STEPS; n += THREADS) {
-            const uint4 four = is_common(n) ? uint4{} : *piece(n);
-            const u32 words[4] = {four.x, four.y, four.z, four.w};
-            UNROLL for (const u32 word : words) found |= non_finite_signs<T>(word);
-        }
-        if (found == 0) return;
-        note();
-        _Pragma("unroll 1") for (u32 n = threadIdx.x % THREADS; n < N * STEPS; n += THREADS) {
-            if (is_common(n)) continue;
-            u32* words = (u32*)piece(n);
-            UNROLL for (int w = 0; w < 4; ++w)
-                words[w] &= ~((non_finite_signs<T>(words[w]) >> BITS - 1) * (~0u >> 32 - BITS));
-        }
-    }
-
-    // The same by a whole block, which then passes a barrier. Returns whether it cleared any.
+    // A block clears the values from `key` on that `Attention::load` has brought, and passes a barrier
+    // if there may be any. Returns whether there were.
     template <int N, int W, int BLOCK, class Tile> INLINE bool clear(Tile tile, int key) const {
-        if (!may_be_in(key, N)) return false;
+        if (max(key, pass.first) >= common.first && min(key + N, pass.end) <= common.end) return false;
         bool found = false;
-        clear<N, W, BLOCK>(tile, key, [&] { found = true; });
+        clear_non_finite<T, N, W, BLOCK>(tile, [&](int row) { return !common.holds(key + row) && (found = true); });
         return __syncthreads_or(found);
     }
 

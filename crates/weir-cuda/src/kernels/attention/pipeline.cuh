@@ -22,8 +22,8 @@ INLINE void wait_bounded(MBarrier b, u32 phase) {
 #ifndef QREG
 #define QREG 1
 #endif
-#ifndef LAZY
-#define LAZY 0
+#ifndef MODE
+#define MODE 1
 #endif
 constexpr int CONSUMER_WARPS = 8, KEPT_ROWS = 16 * CONSUMER_WARPS, LOADERS = 4 * WARP;
 
@@ -81,11 +81,10 @@ template <int SLOTS, int BYTES> struct Ring {
         return slot;
     }
 
-    // Waits for the next slot to be full. What did not come by TMA needs a fence before `wgmma` reads it.
-    INLINE u32 take(bool is_by_tma) {
-        WAIT(full(next), round);
-        if (!is_by_tma) fence_async_proxy();
-        return advance();
+    // Waits for the next slot to be full.
+    INLINE u32 take(u32 zero = 0) {
+        WAIT(full(next), round + zero);
+        return uniform(advance());
     }
 
     INLINE void release(u32 slot) const {
@@ -100,8 +99,8 @@ template <int SLOTS, int BYTES> struct Ring {
         advance();
     }
 
-    // All the loaders call `copy(slot)`, which stores or starts `cp.async`. Only one watches the slots,
-    // since the rest may be whole rounds ahead of it.
+    // All the loaders call `copy(slot)`, which stores or starts `cp.async`. Someone must then
+    // `fence_async_proxy` for `wgmma`. Only one watches the slots, since the rest may be rounds ahead of it.
     template <class Copy> INLINE void fill(Copy copy) {
         if (loader() == 0) WAIT(empty(next), round ^ 1);
         sync_loaders();
@@ -161,6 +160,8 @@ template <class T, Mask MASK, int D, int E, int N, int KEPT_BYTES, int JOBS, int
         Job jobs[JOBS];
         u64 barriers[2 * (JOBS + SLOTS)];
         u32 next_number;
+        // Whether `clear` has changed a tile so far, and one of a key that some query sees.
+        volatile bool has_cleared, must_restore;
     };
 
     // Of the arrays that stream: keys and values, or queries and cotangents.
@@ -192,6 +193,7 @@ template <class T, Mask MASK, int D, int E, int N, int KEPT_BYTES, int JOBS, int
     template <bool READS_BY_WGMMA, class Feed, class Use> INLINE void run(u64 launch_flags, Feed feed, Use use) {
         if (threadIdx.x == 0) {
             kept.init(), ring.init();
+            shared().has_cleared = false, shared().must_restore = false;
             fence_async_proxy();
         }
         if (threadIdx.x == WARP && has_maps) key_map.prefetch(), value_map.prefetch();
@@ -213,7 +215,8 @@ template <class T, Mask MASK, int D, int E, int N, int KEPT_BYTES, int JOBS, int
         } else {
             asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
             for (const Turns turns;;) {
-                const u32 slot = kept.take(!READS_BY_WGMMA);
+                const u32 slot = kept.take();
+                if (READS_BY_WGMMA) fence_async_proxy();
                 const Job job = shared().jobs[slot];
                 if ((number = uniform(job.number)) == NO_JOB) break;
                 a.locate(number);
@@ -232,36 +235,60 @@ template <class T, Mask MASK, int D, int E, int N, int KEPT_BYTES, int JOBS, int
         });
     }
 
-    template <int W>
-    INLINE void copy_queries(SwizzledTile<T, KEPT_ROWS, W> tile, const Rows& rows, const Heads<T>& array,
-                             int width) const {
-        const auto source = [&](int r) { return a.row_of(array, a.query(rows.clamped(r))); };
+    template <class Tile>
+    INLINE void copy_queries(Tile tile, const Rows& rows, const Heads<T>& array, int width, int first = 0) const {
+        const auto source = [&](int r) { return a.row_of(array, a.query(rows.clamped(first + r))); };
         copy_rows(tile, array, width, source, [](int) { return true; });
     }
 
-    // TMA takes a tile of keys unless some must be zeros; see `Attention::load`.
-    INLINE bool is_by_tma(Span pass, int key) const {
-        if (MASK != Mask::None && pass.has_holes) return false;
-        return has_maps && key >= pass.first && key + N <= pass.end;
-    }
-
-    template <class Tile>
-    INLINE void stream(const Heads<T>& array, TensorMap map, int width, Span pass, int key) {
-        if (is_by_tma(pass, key)) {
-            return ring.fill_by_tma(Tile::BYTES, [&](u32 slot) {
-                copy_by_tma(ring.template tile<Tile>(slot), array, map, ring.full(slot), a.batch, a.kv_head, key);
+    // Streams a head's positions from `first`, of the `count` that exist. What follows those may be anything.
+    // `also(barrier)` may start a bulk copy of `more_bytes`.
+    template <class Tile, class Also>
+    INLINE void stream(const Heads<T>& array, TensorMap map, int width, int head, int first, int count,
+                       u32 more_bytes, Also also) {
+        if (has_maps) {
+            return ring.fill_by_tma(Tile::BYTES + more_bytes, [&](u32 slot) {
+                copy_by_tma(ring.template tile<Tile>(slot), array, map, ring.full(slot), a.batch, head, first);
+                also(ring.full(slot));
             });
         }
         ring.fill([&](u32 slot) {
-            const T* first = array.row(a.batch, a.kv_head, key);
-            copy_rows(ring.template tile<Tile>(slot), array, width,
-                      [&](int r) { return first + r * array.stride; },
-                      [&](int r) { return a.is_read(pass, key + r); });
+            if (more_bytes > 0 && loader() == 0) {
+                asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;"
+                             :: "r"(ring.full(slot).address), "r"(more_bytes) : "memory");
+                also(ring.full(slot));
+            }
+            copy_positions(ring.template tile<Tile>(slot), array, width, head, first, count);
+            asm volatile("cp.async.wait_all;" ::: "memory");
+            fence_async_proxy();
         });
     }
 
-    INLINE void stream_keys(Span pass, int key) { stream<Keys>(a.k, key_map, a.head_dim, pass, key); }
-    INLINE void stream_values(Span pass, int key) { stream<Values>(a.v, value_map, a.value_dim, pass, key); }
+    template <class Tile>
+    INLINE void copy_positions(Tile tile, const Heads<T>& array, int width, int head, int first, int count) const {
+        const T* start = array.row(a.batch, head, first);
+        copy_rows(tile, array, width, [&](int r) { return start + r * array.stride; },
+                  [&](int r) { return first + r < count; });
+    }
+
+    INLINE void stream_keys(int key) { stream<Keys>(a.k, key_map, a.head_dim, a.kv_head, key, a.keys, 0, [](MBarrier) {}); }
+    INLINE void stream_values(int key) { stream<Values>(a.v, value_map, a.value_dim, a.kv_head, key, a.keys, 0, [](MBarrier) {}); }
+
+    // A warpgroup does `clear_non_finite`, unless all the tile's keys are `safe`. The other one may have
+    // done it first.
+    template <int W, class Clears>
+    INLINE void clear(SwizzledTile<T, N, W> tile, int key, Span safe, const Turns& turns, Clears clears) const {
+        if (!CLEAN || safe.holds(key, N)) return;
+        clear_non_finite<T, N, W, 4 * WARP>(tile, [&](int row) {
+            if (!clears(key + row)) return false;
+            shared().has_cleared = true;
+            __threadfence_block();
+            return true;
+        });
+        turns.sync_warpgroup();
+        if (uniform(shared().has_cleared)) fence_async_proxy();
+    }
+
     INLINE Keys keys(u32 slot) const { return ring.template tile<Keys>(slot); }
     INLINE Values values(u32 slot) const { return ring.template tile<Values>(slot); }
 };

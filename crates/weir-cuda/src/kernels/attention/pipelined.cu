@@ -2,17 +2,13 @@
 
 // In a turn a warpgroup starts the next tile's scores, and then this tile's weights times its values.
 // So the next softmax overlaps the second product too.
-template <class T, Mask MASK, int D, int E, int N, int SEGMENT, int JOBS, int SLOTS, bool SHARED_STASH>
+template <class T, Mask MASK, int D, int E, int N, int SEGMENT, int JOBS, int SLOTS, int SHARED_STASH>
 INLINE void pipelined_attention(Args in, u64 launch_flags) {
     typedef SwizzledTile<T, KEPT_ROWS, D> Queries;
     constexpr bool IN_REGISTERS = QREG && D + 2 * E + 3 * N <= (MASK == Mask::None ? 768 : 640);
     Pipeline<T, MASK, D, E, N, Queries::BYTES, JOBS, SLOTS> p(in);
     typedef typename decltype(p)::Rows Rows;
     const auto& a = p.a;
-
-    // Whether a tile of any job so far had values cleared. Either warpgroup may have found them.
-    __shared__ volatile u32 has_cleared;
-    if (threadIdx.x == 0) has_cleared = false;
 
     const auto feed = [&] {
         const Rows rows(a, a.block, 0);
@@ -23,8 +19,8 @@ INLINE void pipelined_attention(Args in, u64 launch_flags) {
             if (pass.end == 0) return;
             const int start = first_tile<N>(pass);
             for (int key = start - N; key < pass.end; key += N) {
-                if (key + N < pass.end) p.stream_keys(pass, key + N);
-                if (key >= start) p.stream_values(pass, key);
+                if (key + N < pass.end) p.stream_keys(key + N);
+                if (key >= start) p.stream_values(key);
             }
         });
     };
@@ -32,63 +28,84 @@ INLINE void pipelined_attention(Args in, u64 launch_flags) {
         const Rows rows(a, a.block, 16 * warp());
         const LeftRows<T, KEPT_ROWS, D, IN_REGISTERS> q(p.kept.template tile<Queries>(job));
         if (IN_REGISTERS || pass.end == 0) p.kept.release(job);
-        float4 stash[SHARED_STASH ? 1 : E / 8];
-        Segments<MASK, E, SHARED_STASH ? CONSUMER_WARPS * WARP : 1> segments(
-            rows, SHARED_STASH ? (float4*)p.ring.end() + threadIdx.x : in_local_memory(stash, a));
-        const HiddenValues<T, MASK, KEPT_ROWS> hidden_values{rows, pass};
+        typedef Segments<MASK, E, SHARED_STASH, CONSUMER_WARPS * WARP> Merged;
+        typename Merged::Local stash;
+        Merged segments(rows, stash, p.ring.end());
+        // TMA brings a tile whole, with the values that no query sees.
+        const HiddenValues<T, MASK, KEPT_ROWS> hidden_values{rows, pass, pass.has_holes ? Span{} : rows.seen_by_all()};
+        const auto take_values = [&](int key) {
+            const u32 v = p.ring.take();
+            p.clear(p.values(v), key, hidden_values.common, turns, [&](int key) {
+                if (hidden_values.common.holds(key)) return false;
+                if (a.is_read(pass, key)) p.shared().must_restore = true;
+                return true;
+            });
+            return v;
+        };
         Softmax<MASK> softmax;
         Fragment<E> sums;
         if (pass.end > 0) {
             const int start = first_tile<N>(pass);
-            const auto take_values = [&](int key) {
-                const u32 v = p.ring.take(p.is_by_tma(pass, key));
-                if (hidden_values.may_be_in(key, N)) {
-                    hidden_values.template clear<N, E, 4 * WARP>(p.values(v), key, [&] {
-                        has_cleared = true;
-                        __threadfence_block();
-                    });
-                    turns.sync_warpgroup();
-                    if (has_cleared) fence_async_proxy();
-                }
-                return v;
-            };
             Fragment<N> scores;
-            u32 k = p.ring.take(p.is_by_tma(pass, start));
+            u32 k = p.ring.take();
             turns.take();
             start_gemm_nt(scores, q, p.keys(k));
             turns.pass();
             wait_for_products<0>(scores);
             p.ring.release(k);
             if (!IN_REGISTERS && start + N >= pass.end) p.kept.release(job);
-            rows.score(scores, pass, start);
-            softmax.weigh(scores);
+            softmax.weigh(scores, rows.score(scores, pass, start));
             Weights<T, N> weights(scores);
             int key = start + N;
             bool starts_segment = true;
-            if (key < pass.end) k = p.ring.take(p.is_by_tma(pass, key));
+            const auto update = [&] {
+                if (!starts_segment) softmax.rescale(sums);
+                else if (MODE != 2 || key > start + N) segments.put_away(sums);
+            };
+            if (MODE != 0 && key < pass.end) k = p.ring.take();
             for (; key < pass.end; key += N) {
+                if (MODE == 0) k = p.ring.take();
                 const u32 v = take_values(key - N);
                 sums.pin();
                 turns.take();
                 start_gemm_nt(scores, q, p.keys(k));
-                start_gemm_nn(sums, weights, p.values(v), !starts_segment), commit_products();
+#ifdef EARLY
                 turns.pass();
+#endif
+                if (MODE == 2) update(), sums.pin();
+                start_gemm_nn(sums, weights, p.values(v), !starts_segment), commit_products();
+#ifndef EARLY
+                turns.pass();
+#endif
                 starts_segment = (u32)(key - pass.origin) % SEGMENT == 0;
-                if (starts_segment) segments.end(softmax);
+                if (MODE != 0 && starts_segment) segments.end(softmax);
                 wait_for_products<1>(scores);
                 p.ring.release(k);
                 if (!IN_REGISTERS && key + N >= pass.end) p.kept.release(job);
-                rows.score(scores, pass, key);
-                softmax.weigh(scores);
+                const f32 factor = rows.score(scores, pass, key);
+                if (MODE == 0) {
+                    wait_for_products<0>(sums);
+                    p.ring.release(v);
+                    if (starts_segment) segments.end(softmax), segments.put_away(sums);
+                    softmax.weigh(scores, factor), softmax.rescale(sums);
+                    weights = Weights<T, N>(scores);
+                    sums.pin();
+                    continue;
+                }
+                softmax.weigh(scores, factor);
                 scores.pin();
                 // The branch also keeps ptxas from moving the next wait above the softmax.
-                if (key + N < pass.end) k = p.ring.take(p.is_by_tma(pass, key + N));
+#ifdef HOLD
+                if (key + N < pass.end) k = p.ring.take(to_bits(softmax.total[0]) & to_bits(softmax.total[1]) & a.keys >> 31);
+#else
+                if (key + N < pass.end) k = p.ring.take();
+#endif
                 wait_for_products<0>(sums);
                 p.ring.release(v);
                 weights = Weights<T, N>(scores);
-                if (starts_segment) segments.put_away(sums);
-                else if (!LAZY || __any_sync(ALL_LANES, softmax.factors[0] != 1 || softmax.factors[1] != 1)) softmax.rescale(sums);
+                if (MODE == 1) update();
             }
+            if (MODE == 2) update();
             const u32 v = take_values(key - N);
             sums.pin();
             start_gemm_nn(sums, weights, p.values(v), !starts_segment), commit_products();
@@ -96,7 +113,7 @@ INLINE void pipelined_attention(Args in, u64 launch_flags) {
             p.ring.release(v);
         }
         segments.finish(softmax, sums);
-        if (uniform(has_cleared)) hidden_values.restore(sums, 0, 0);
+        if (uniform(p.shared().must_restore)) hidden_values.restore(sums, 0, 0);
         store_results(rows, pass, sums);
     });
 }
@@ -117,33 +134,50 @@ INLINE void pipelined_attention_dq(Args in, u64 launch_flags) {
 
     const auto feed = [&] {
         const Rows rows(a, a.block, 0);
-        if (a.out.is_aligned) prefetch_l2(a.row_of(a.out, a.query(rows.clamped(loader()))), a.value_dim * sizeof(T));
         rows.each_pass([&](Span pass) {
             p.post(pass, [&](u32 job) {
                 p.copy_queries(queries(job), rows, a.q, a.head_dim);
                 p.copy_queries(cotangents(job), rows, g.cotangent, a.value_dim);
             });
+            _Pragma("unroll 1") for (int first = 0; first < KEPT_ROWS; first += N)
+                p.ring.fill([&](u32 slot) { p.copy_queries(p.values(slot), rows, a.out, a.value_dim, first); });
             for (int key = first_tile<N>(pass); key < pass.end; key += N)
-                p.stream_values(pass, key), p.stream_keys(pass, key);
+                p.stream_values(key), p.stream_keys(key);
         });
     };
     p.template run<!IN_REGISTERS>(launch_flags, feed, [&](Span pass, u32 job, const Turns& turns) {
         const Rows rows(a, a.block, 16 * warp());
-        QueryGradient<T, MASK, D, E, KEPT_ROWS> dq(rows, g);
+        const u32 outs[2] = {p.ring.take(), N < KEPT_ROWS ? p.ring.take() : 0};
+        QueryGradient<T, MASK, D, KEPT_ROWS> dq(rows, g, [&](int i) {
+            const u32 row = rows.warp_row + Fragment<8>::row(i);
+            return share_of_dot<T, E>([&](int column, auto& out, auto& cotangent) {
+                *(uint4*)out.words = *(uint4*)p.values(row < N ? outs[0] : outs[1]).at(row % N, column);
+                *(uint4*)cotangent.words = *(uint4*)cotangents(job).at(row, column);
+            });
+        });
+        UNROLL for (int n = 0; n < KEPT_ROWS / N; ++n) p.ring.release(outs[n]);
         const LeftRows<T, KEPT_ROWS, D, IN_REGISTERS> q(queries(job));
         const LeftRows<T, KEPT_ROWS, E, IN_REGISTERS> cotangent(cotangents(job));
         if (IN_REGISTERS || pass.end == 0) p.kept.release(job);
         if (pass.end > 0) {
-            u32 k;
-            // Finds the gradients of a tile's scores. `before` starts an earlier product, if there is one.
-            const auto step = [&](int key, bool is_first, auto before) {
+            u32 k = 0;
+            Weights<T, N> weights;
+            const auto add = [&](u32 slot) { start_gemm_nn(dq.sums, weights, p.keys(slot)), commit_products(); };
+            const auto step = [&](int key, bool is_first) {
                 Fragment<N> scores, d_scores;
-                const u32 v = p.ring.take(p.is_by_tma(pass, key));
+                // A gradient of 0 would not cancel a key's NaN.
+                const auto take_keys = [&] {
+                    k = p.ring.take();
+                    p.clear(p.keys(k), key, pass.has_holes ? Span{} : pass, turns,
+                            [&](int key) { return !a.is_read(pass, key); });
+                };
+                const u32 last = k, v = p.ring.take();
+                if (SLOTS > 3) take_keys();
                 turns.take();
-                before();
+                if (!is_first) add(last);
                 start_gemm_nt(d_scores, cotangent, p.values(v));
-                if (!is_first) wait_for_products<1>(dq.sums), p.ring.release(k);
-                k = p.ring.take(p.is_by_tma(pass, key));
+                if (!is_first) wait_for_products<1>(dq.sums), p.ring.release(last);
+                if (SLOTS == 3) take_keys();
                 start_gemm_nt(scores, q, p.keys(k));
                 turns.pass();
                 wait_for_products<1>(d_scores);
@@ -151,15 +185,13 @@ INLINE void pipelined_attention_dq(Args in, u64 launch_flags) {
                 dq.center(d_scores);
                 wait_for_products<0>(scores);
                 if (!IN_REGISTERS && key + N >= pass.end) p.kept.release(job);
-                const Weights<T, N> result = dq.take(scores, d_scores, pass, key);
+                weights = dq.take(scores, d_scores, pass, key);
                 dq.sums.pin();
-                return result;
             };
             const int start = first_tile<N>(pass);
-            Weights<T, N> d_scores = step(start, true, [] {});
-            const auto add = [&] { start_gemm_nn(dq.sums, d_scores, p.keys(k)), commit_products(); };
-            for (int key = start + N; key < pass.end; key += N) d_scores = step(key, false, add);
-            add();
+            step(start, true);
+            for (int key = start + N; key < pass.end; key += N) step(key, false);
+            add(k);
             wait_for_products<0>(dq.sums);
             p.ring.release(k);
         }
@@ -174,6 +206,7 @@ INLINE void pipelined_attention_dkv(Args in, u64 launch_flags) {
     typedef SwizzledTile<T, KEPT_ROWS, D> KeptKeys;
     typedef SwizzledTile<T, KEPT_ROWS, E> KeptValues;
     constexpr bool IN_REGISTERS = QREG && (D + DK * E) + 2 * (DK * D + DV * E) + (2 + 2 * DK) * N <= 768;
+    constexpr bool ROOMY = !DK || D + E <= 128;
     constexpr int RECORDS = (SLOTS + 1) / 2 * N;
     Pipeline<T, MASK, D, E, N, KeptKeys::BYTES + DK * KeptValues::BYTES, JOBS, SLOTS> p(in);
     typedef typename decltype(p)::Keys Queries;
@@ -188,31 +221,13 @@ INLINE void pipelined_attention_dkv(Args in, u64 launch_flags) {
         return (RowStatistics*)p.ring.end() + record;
     };
     const auto last_tile = [](Span seers) { return seers.first + (seers.end - 1 - seers.first) / N * N; };
-    const auto is_by_tma = [&](int first) { return p.has_maps && first + N <= a.queries; };
 
     const auto stream = [&](int head, int first) {
-        RowStatistics* statistics = next_statistics();
-        const RowStatistics* source = g.statistics.row(a.batch, head, 0) + first;
-        if (is_by_tma(first)) {
-            constexpr int BYTES = N * sizeof(RowStatistics);
-            p.ring.fill_by_tma(Cotangents::BYTES, [&](u32 slot) {
-                copy_by_tma(p.values(slot), g.cotangent, p.value_map, p.ring.full(slot), a.batch, head, first);
-            });
-            return p.ring.fill_by_tma(Queries::BYTES + BYTES, [&](u32 slot) {
-                copy_by_tma(p.keys(slot), a.q, p.key_map, p.ring.full(slot), a.batch, head, first);
-                asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes "
-                             "[%0], [%1], %2, [%3];" :: "r"(shared_address(statistics)), "l"(source),
-                             "n"(BYTES), "r"(p.ring.full(slot).address) : "memory");
-            });
-        }
-        const auto exists = [&](int r) { return first + r < a.queries; };
-        const auto copy = [&](auto tile, const Heads<T>& array, int width) {
-            copy_rows(tile, array, width, [&](int r) { return array.row(a.batch, head, first + r); }, exists);
-        };
-        p.ring.fill([&](u32 slot) { copy(p.values(slot), g.cotangent, a.value_dim); });
-        p.ring.fill([&](u32 slot) {
-            copy(p.keys(slot), a.q, a.head_dim);
-            if (loader() < N) cp_async(statistics + loader(), source + loader(), exists(loader()));
+        const u32 to = shared_address(next_statistics()), bytes = min(N, a.queries - first) * sizeof(RowStatistics);
+        p.template stream<Cotangents>(g.cotangent, p.value_map, a.value_dim, head, first, a.queries, 0, [](MBarrier) {});
+        p.template stream<Queries>(a.q, p.key_map, a.head_dim, head, first, a.queries, bytes, [&](MBarrier done) {
+            asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                         :: "r"(to), "l"(g.statistics.row(a.batch, head, 0) + first), "r"(bytes), "r"(done.address) : "memory");
         });
     };
     const auto feed = [&] {
@@ -225,13 +240,9 @@ INLINE void pipelined_attention_dkv(Args in, u64 launch_flags) {
             UNROLL for (const uint4& other : of_warps) span.include((const Span&)other);
         });
         p.post(seers, [&](u32 job) {
-            const auto copy = [&](auto tile, const Heads<T>& array, int width) {
-                copy_rows(tile, array, width, [&](int r) { return array.row(a.batch, a.kv_head, first_key + r); },
-                          [&](int r) { return first_key + r < a.keys; });
-            };
             if (seers.first >= seers.end) return;
-            copy(keys(job), a.k, a.head_dim);
-            if (DK) copy(values(job), a.v, a.value_dim);
+            p.copy_positions(keys(job), a.k, a.head_dim, a.kv_head, first_key, a.keys);
+            if (DK) p.copy_positions(values(job), a.v, a.value_dim, a.kv_head, first_key, a.keys);
         });
         if (seers.first >= seers.end) return;
         for (int first = last_tile(seers); first >= seers.first; first -= N)
@@ -257,28 +268,38 @@ INLINE void pipelined_attention_dkv(Args in, u64 launch_flags) {
             };
             const auto step = [&](bool is_first) {
                 const Query from{a.kv_head * a.gqa_ratio + head, first};
-                const u32 seen = dkv.template seen_by<N>(from);
+                const bool is_unmasked = (MASK == Mask::None || seers.is_plain()) && dkv.template is_seen_by_all<N>(from);
                 if (++head == a.gqa_ratio) head = 0, first -= N;
                 Fragment<N> exact, d_exact;
-                const u32 next_cotangent = p.ring.take(is_by_tma(from.position));
+                const u32 next_cotangent = p.ring.take();
+                u32 next_q = SLOTS > 3 ? p.ring.take() : 0;
                 turns.take();
                 if (!is_first) add();
                 if constexpr (DK) {
                     start_gemm_nt(d_exact, v, p.values(next_cotangent));
-                    if (!is_first) wait_for_products<1>(dkv.k_sums, dkv.v_sums), release();
+                    if (!is_first && !ROOMY) wait_for_products<1>(dkv.k_sums, dkv.v_sums);
+                    if (SLOTS == 3) {
+                        if (!is_first) release();
+                        next_q = p.ring.take();
+                    }
                 }
-                const u32 next_q = p.ring.take(is_by_tma(from.position));
                 start_gemm_nt(exact, k, p.keys(next_q));
                 turns.pass();
-                if (!DK && !is_first) wait_for_products<1>(dkv.v_sums), release();
+                const RowStatistics* statistics = next_statistics();
+                const bool is_plain = is_unmasked & dkv.template are_precise<N>(statistics);
+                if (ROOMY && !is_first) wait_for_products<1 + DK>(dkv.k_sums, dkv.v_sums);
+                if (SLOTS > 3 && !is_first) release();
                 q = next_q, cotangent = next_cotangent;
                 if (!DV) wait_for_products<1>(d_exact), p.ring.release(cotangent);
                 wait_for_products<0>(exact);
                 if constexpr (DK) d_exact.pin();
                 if (!IN_REGISTERS && first < seers.first) p.kept.release(job);
-                dkv.take(exact, d_exact, next_statistics(), from, seen, seers.is_plain());
-                if constexpr (DV) weights = exact;
-                if constexpr (DK) d_scores = d_exact;
+                const auto round = [&] {
+                    if constexpr (DV) weights = exact;
+                    if constexpr (DK) d_scores = d_exact;
+                };
+                if (is_plain) dkv.take_plain(exact, d_exact, statistics), round();
+                else dkv.take(exact, d_exact, statistics, from, seers.is_plain()), round();
             };
             dkv.k_sums.pin(), dkv.v_sums.pin();
             step(true);

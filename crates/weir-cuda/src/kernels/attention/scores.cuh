@@ -22,11 +22,17 @@ INLINE f32 normalizer(f32 total) { return total == 0 ? 0 : 1 / total; }
 // they are half of that. Halving is exact, so a mask of 0 and -inf gives the bits of bools.
 template <Mask MASK> constexpr f32 SCORE_UNIT = MASK == Mask::Numbers ? LOG2_E / 2 : LOG2_E;
 
-template <Mask MASK> INLINE f32 weight(f32 score, f32 largest) {
-    const f32 gap = score - largest, power = MASK == Mask::Numbers ? gap * 2 : gap;
+INLINE f32 ex2(f32 power) {
     f32 result;
+#ifdef NOEXP
+    return power * 1e-3f;
+#endif
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(power));
     return result;
+}
+
+template <Mask MASK> INLINE f32 weight(f32 score, f32 largest) {
+    return ex2(MASK == Mask::Numbers ? (score - largest) * 2 : score - largest);
 }
 
 // An array over batch, heads, positions and one more axis.
@@ -65,6 +71,7 @@ struct alignas(16) Span {
 
     INLINE bool is_plain() const { return !has_holes && !has_numbers; }
     INLINE bool holds(int key) const { return key >= first && key < end; }
+    INLINE bool holds(int key, int count) const { return key >= first && key + count <= end; }
 
     INLINE void include(Span other) {
         first = min(first, other.first), end = max(end, other.end);
@@ -131,9 +138,9 @@ template <class T, Mask MASK> struct Attention {
     f32 scale;
     // Each pair has `blocks` thread blocks. The grid takes `l2_pairs` pairs at a time, so that their keys
     // and values stay in L2.
-    u32 pairs, l2_pairs, kv_heads, gqa_ratio;
+    u32 pairs, kv_heads, gqa_ratio;
     u64 gqa_ratio_magic;
-    u32 blocks;
+    u32 blocks, l2_pairs;
     i64 pair, batch, kv_head;
     // Which of its pair's blocks this is.
     int block;
@@ -144,8 +151,8 @@ template <class T, Mask MASK> struct Attention {
         : q(in), k(in), v(in), out(in), sinks(in), mask(in), spans(in), used(in), has_sinks(in.next()),
           keys(in.next()), queries(in.next()), head_dim(in.next()), value_dim(in.next()),
           window_right(in.next()), window_left(in.next()), scale(from_bits<f32>(in.next())),
-          pairs(in.next()), l2_pairs(in.next()), kv_heads(in.next()), gqa_ratio(in.next()),
-          gqa_ratio_magic(in.next()), blocks(in.next()), common_span{0, keys} {
+          pairs(in.next()), kv_heads(in.next()), gqa_ratio(in.next()),
+          gqa_ratio_magic(in.next()), blocks(in.next()), l2_pairs(in.next()), common_span{0, keys} {
         locate(blockIdx.x);
     }
 
@@ -315,25 +322,36 @@ template <class T, Mask MASK, int ROWS, int LIVE = 2> struct QueryRows {
 
     INLINE bool is_in(Span pass, int i) const { return exists(i) && spans[i].origin == pass.origin; }
 
-    // Scales and masks q . k, for the keys from `key` on. Returns whether it may have hidden any.
-    template <int N> INLINE bool score(Fragment<N>& scores, Span pass, int key) const {
-        bool hides_some = MASK != Mask::None && !pass.is_plain();
-        scores.each([&](f32& score, int, int) { score *= a.scale * SCORE_UNIT<MASK>; });
+    // Masks q . k, for the keys from `key` on. Returns the positive factor that then makes them scores.
+    // It calls `after_masking` unless it sees at once that none is hidden.
+    template <int N, class After>
+    INLINE f32 score(Fragment<N>& scores, Span pass, int key, After after_masking) const {
+        const f32 factor = a.scale * SCORE_UNIT<MASK>;
+        const bool reads_mask = MASK != Mask::None && !pass.is_plain();
+        if (!reads_mask & factor > 0 & spans[0].holds(key, N) & spans[LIVE - 1].holds(key, N)) return factor;
+        scores.each([&](f32& score, int, int) { score *= factor; });
         UNROLL for (int i = 0; i < LIVE; ++i) {
-            if (MASK != Mask::None && !pass.is_plain()) {
+            if (reads_mask) {
                 const auto* given = a.row_of(a.mask, query(i));
                 UNROLL for (int j = 0; j < scores.COLUMNS; ++j)
                     scores.at(i, j) = a.masked(scores.at(i, j), given, key + scores.column(j));
             }
-            if (key >= spans[i].first && key + N <= spans[i].end) continue;
-            const u32 length = max(spans[i].end - spans[i].first, 0);
-            UNROLL for (int j = 0; j < scores.COLUMNS; ++j) {
-                const u32 place = key - spans[i].first + scores.column(j);
-                scores.at(i, j) = place < length ? scores.at(i, j) : hidden();
-            }
-            hides_some = true;
+            const u32 seen = columns_before(spans[i].end - key) & ~columns_before(spans[i].first - key);
+            UNROLL for (int j = 0; j < scores.COLUMNS; ++j)
+                scores.at(i, j) = seen & 1u << j ? scores.at(i, j) : hidden();
         }
-        return hides_some;
+        after_masking();
+        return 1;
+    }
+
+    template <int N> INLINE f32 score(Fragment<N>& scores, Span pass, int key) const {
+        return score(scores, pass, key, [] {});
+    }
+
+    // A bit for each of a thread's columns of a `Fragment`, up to 32, that comes before `end`.
+    static INLINE u32 columns_before(int end) {
+        const u32 past = max(end - Fragment<8>::column(0), 0);
+        return __funnelshift_lc(~0u, 0, past / 8 * 2 + min(past % 8, 2u));
     }
 };
 
@@ -360,19 +378,27 @@ template <Mask MASK, int LIVE = 2> struct Softmax {
     // What the last tile has multiplied the earlier weights by.
     f32 factors[2];
 
-    // Turns scores into weights.
-    template <int N> INLINE void weigh(Fragment<N>& scores) {
+    // Turns scores, once they are multiplied by `factor`, into weights. Rounding keeps their order, so the
+    // largest is found first, and the multiplications fill the gaps between the slow `ex2`s.
+    template <int N> INLINE void weigh(Fragment<N>& scores, f32 factor) {
+        f32 tops[LIVE];
         UNROLL for (int i = 0; i < LIVE; ++i) {
-            f32 tops[2] = {largest[i], FLOOR}, added[2] = {};
-            UNROLL for (int j = 0; j < scores.COLUMNS; ++j)
-                tops[j % 2] = fmaxf(tops[j % 2], scores.at(i, j));
-            const f32 top = quad_max(fmaxf(tops[0], tops[1]));
-            factors[i] = weight<MASK>(largest[i], top);
+            f32 two[2] = {scores.at(i, 0), scores.at(i, 1)};
+            UNROLL for (int j = 2; j < scores.COLUMNS; ++j) two[j % 2] = fmaxf(two[j % 2], scores.at(i, j));
+            tops[i] = fmaxf(largest[i], quad_max(fmaxf(two[0], two[1])) * factor);
+        }
+        UNROLL for (int i = 0; i < LIVE; ++i) {
+            f32 added[2] = {};
+            factors[i] = weight<MASK>(largest[i], tops[i]);
             UNROLL for (int j = 0; j < scores.COLUMNS; ++j) {
-                const f32 each = scores.at(i, j) = weight<MASK>(scores.at(i, j), top);
+#ifdef FUSED
+                const f32 each = scores.at(i, j) = weight<MASK>(fmaf(scores.at(i, j), factor, -tops[i]), 0);
+#else
+                const f32 each = scores.at(i, j) = weight<MASK>(scores.at(i, j) * factor, tops[i]);
+#endif
                 added[j % 2] = j < 2 ? each : added[j % 2] + each;
             }
-            largest[i] = top, total[i] = fmaf(total[i], factors[i], added[0] + added[1]);
+            largest[i] = tops[i], total[i] = fmaf(total[i], factors[i], added[0] + added[1]);
         }
     }
 

@@ -161,6 +161,8 @@ struct AttentionCall<'a> {
     it: &'a Attention,
     widths: Widths,
     common: Arguments,
+    /// How many pairs have keys and values that stay in L2 together.
+    l2_pairs: usize,
 }
 
 impl AttentionCall<'_> {
@@ -171,9 +173,14 @@ impl AttentionCall<'_> {
 
     /// A grid with `blocks` for each pair, and all that the constructor of `Attention` reads.
     fn grid(&self, blocks: usize, warps: usize) -> (Grid, Arguments) {
-        let mut arguments = self.common.clone();
-        arguments.size(blocks);
-        (Grid { blocks: [self.pairs() * blocks, 1], threads: [32 * warps, 1] }, arguments)
+        self.grid_in_groups(blocks, warps, self.l2_pairs)
+    }
+
+    /// Likewise, for one that takes the pairs in even groups of at most `group`.
+    fn grid_in_groups(&self, blocks: usize, warps: usize, group: usize) -> (Grid, Arguments) {
+        let (pairs, mut arguments) = (self.pairs(), self.common.clone());
+        arguments.size(blocks).size(pairs.div_ceil(pairs.div_ceil(group)));
+        (Grid { blocks: [pairs * blocks, 1], threads: [32 * warps, 1] }, arguments)
     }
 
     fn instance(&self, name: &str, rest: std::fmt::Arguments) -> String {
@@ -190,7 +197,9 @@ impl AttentionCall<'_> {
 impl Lowering<'_> {
     pub(super) fn attention(&mut self, it: &Attention) {
         let (lengths, widths) = (it.lengths, Widths::of(it, self.abilities));
-        let call = &AttentionCall { it, widths, common: self.attention_arguments(it) };
+        let pair_bytes = lengths.keys * (lengths.head_dim + lengths.value_dim) * it.q.dtype.size();
+        let l2_pairs = (self.l2_share() / pair_bytes).max(1);
+        let call = &AttentionCall { it, widths, common: self.attention_arguments(it), l2_pairs };
         // Split-KV is for rows too few to fill a block, or the device. It changes no bits.
         let few_rows = if call.pairs() < self.abilities.multiprocessors { 64 } else { 32 };
         match &it.backward {
@@ -207,7 +216,7 @@ impl Lowering<'_> {
         }
     }
 
-    /// What the constructor of `Attention` reads, but for `blocks`.
+    /// What the constructor of `Attention` reads, but for `blocks` and `l2_pairs`.
     fn attention_arguments(&mut self, it: &Attention) -> Arguments {
         let (Attention { scoring, lengths, .. }, mut arguments) = (it, Arguments::default());
         let [sinks, mask] = [&it.sinks, &it.mask].map(|access| access.as_ref().unwrap_or(&it.q));
@@ -221,13 +230,11 @@ impl Lowering<'_> {
             add_records(&mut arguments, records);
         }
         let pairs = lengths.batch * lengths.kv_heads;
-        let pair_bytes = lengths.keys * (lengths.head_dim + lengths.value_dim) * it.q.dtype.size();
-        let l2_pairs = pairs.div_ceil(pairs.div_ceil((self.l2_share() / pair_bytes).max(1)));
         arguments.flag(it.sinks.is_some()).arg(it.used_keys).size(lengths.queries);
         arguments.size(lengths.head_dim).size(lengths.value_dim);
         arguments.size(scoring.window_right.min(1 << 30)).size(scoring.window_left.min(1 << 30));
         arguments.size((f64::from_bits(scoring.scale) as f32).to_bits() as usize);
-        arguments.size(pairs).size(l2_pairs).size(lengths.kv_heads).divisor(lengths.gqa_ratio());
+        arguments.size(pairs).size(lengths.kv_heads).divisor(lengths.gqa_ratio());
         arguments
     }
 

@@ -63,11 +63,13 @@ impl Lowering<'_> {
     pub(super) fn pipelined_attention(&mut self, call: &AttentionCall) {
         let AttentionCall { it, widths, .. } = *call;
         let (streamed, [d, e]) = (widths.forward_keys(), widths.dims);
-        let with_stash = Pipeline::new(widths, d, streamed, KEPT_ROWS * e * 4, 0);
-        let stashes = with_stash.slots >= ENOUGH_SLOTS;
-        let pipeline = if stashes { with_stash } else { Pipeline::new(widths, d, streamed, 0, 0) };
+        // As many columns of the stash go to shared memory as leave room for enough slots.
+        let with_stash = |columns| Pipeline::new(widths, d, streamed, KEPT_ROWS * columns * 4, 0);
+        let fits = |&columns: &usize| with_stash(columns).slots >= ENOUGH_SLOTS;
+        let stashed = (0..=e).rev().step_by(8).find(fits).unwrap_or(0);
+        let pipeline = with_stash(stashed);
         let (Pipeline { jobs, slots, .. }, segment) = (pipeline, widths.segment());
-        let rest = format_args!("{streamed}, {segment}, {jobs}, {slots}, {stashes}");
+        let rest = format_args!("{streamed}, {segment}, {jobs}, {slots}, {stashed}");
         let instance = call.instance("pipelined_attention", rest);
         let taken = self.job_counters(call, &[it.lengths.rows()]);
         self.launch_pipeline(call, instance, &pipeline, None, taken, |_| {});
@@ -133,7 +135,10 @@ impl Lowering<'_> {
                 None => (0..TensorMap::WORDS).for_each(|_| _ = arguments.size(0)),
             }
         }
-        let (mut grid, common) = call.grid(kept.div_ceil(KEPT_ROWS), WARPS);
+        // Only within a group of pairs do long jobs come first, so each block should get several of it.
+        let jobs = kept.div_ceil(KEPT_ROWS);
+        let group = call.l2_pairs.max((4 * self.abilities.multiprocessors).div_ceil(jobs));
+        let (mut grid, common) = call.grid_in_groups(jobs, WARPS, group);
         grid.blocks[0] = grid.blocks[0].min(self.abilities.multiprocessors);
         arguments.append(&common).flag(has_maps);
         match taken {
