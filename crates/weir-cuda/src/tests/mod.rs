@@ -7,6 +7,7 @@ mod attention_cases;
 mod case;
 mod convolution_cases;
 mod device;
+mod epilogue_cases;
 mod fused_cases;
 mod gather_matmul_cases;
 mod other_cases;
@@ -139,7 +140,8 @@ fn bf16x6_is_chosen_by_what_the_driver_reports() {
         let dtype = weir_ir::DType::F32;
         let a = Access { address: 1, dtype, strides: [side as isize, 1][..].into() };
         let (batch, b, addend) = (Default::default(), a.clone(), None);
-        let matmul = MatMul { batch, m: side, n: side, k: side, a, b, addend, out: 2 };
+        let matmul =
+            MatMul { batch, m: side, n: side, k: side, dtype: a.dtype, a, b, addend, out: 2 };
         sources(abilities, vec![Kernel::MatMul(matmul)])[0].name()
     };
     assert_eq!(kernel(HOPPER, 4096), "weir_gemm_bf16x6");
@@ -217,6 +219,7 @@ macro_rules! families {
 families! {
     attention_cases::attention, compiling 4;
     convolution_cases::convolutions, compiling 1;
+    epilogue_cases::epilogues, compiling 5;
     fused_cases::ops, compiling usize::MAX;
     fused_cases::elementwise, compiling 4;
     fused_cases::plain_reductions, compiling 2;

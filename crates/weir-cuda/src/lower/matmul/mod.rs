@@ -7,7 +7,7 @@
 //! | --- | --- | --- |
 //! | Tiny or very thin dense weights | A reduction's | Fused |
 //! | Float64 and complex | The library's | One cuBLASLt algorithm for all batches |
-//! | 16-bit floats on tensor cores | One chain of MMAs | `gemm_mma`; on Hopper also cuBLASLt |
+//! | 16-bit floats on tensor cores | One chain of MMAs | `gemm_mma`; on Hopper also cuBLASLt, and `gemm_wgmma` with an epilogue |
 //! | Dense float32 on Hopper | Runs of BF16x6 | `gemm_bf16x6`, `gemm_bf16x6_small` |
 //! | The rest | Runs of FMAs | `gemv_fma`, `gemm_fma` |
 //!
@@ -33,17 +33,17 @@ use weir_ir::kernel::{Access, MatMul};
 use weir_ir::shape::element_count;
 use weir_ir::{DType, Result};
 
-const ONE: u64 = 1f64.to_bits();
+pub(super) const ONE: u64 = 1f64.to_bits();
 
 /// The strides of the rows and the columns.
-fn matrix_strides(access: &Access) -> [isize; 2] {
+pub(super) fn matrix_strides(access: &Access) -> [isize; 2] {
     let rank = access.strides.len();
     [access.strides[rank - 2], access.strides[rank - 1]]
 }
 
 /// The length of each part of K, if it is split. The partial sums take an eighth of the memory of the
 /// left operand at most.
-fn split_k(&MatMul { n, k, .. }: &MatMul) -> Option<usize> {
+pub(super) fn split_k(&MatMul { n, k, .. }: &MatMul) -> Option<usize> {
     (k >= 128 * n.max(64)).then(|| (16 * n).next_multiple_of(2048))
 }
 
