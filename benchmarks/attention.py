@@ -2,9 +2,9 @@
 
     python attention.py [--shape 1x16x16x16384x128 ...]
 
-A shape is batch x heads x KV heads x positions x head_dim. The forward pass counts as two matmuls over
-half of the scores, and the backward pass as five more. PyTorch's figure is that of its fastest back
-end, which need not repeat its bits. A time is the median of five rounds of ten calls.
+A shape is batch x heads x KV heads x positions x head_dim. The forward pass counts as two matmuls
+over half of the scores, and the backward pass as five more. PyTorch's figure is that of its fastest
+back end, which need not repeat its bits. A time is the median of five rounds of ten calls.
 """
 
 import argparse
@@ -81,7 +81,9 @@ def on_torch(shapes: list[tuple[int, ...]]) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", nargs="+", default=SHAPES)
-    print(f"{'':22}{'forward':>20}{'with backward':>20}\n{'':22}" + f"{'weir':>10}{'torch':>10}" * 2)
+    print(
+        f"{'':22}{'forward':>20}{'with backward':>20}\n{'':22}" + f"{'weir':>10}{'torch':>10}" * 2
+    )
     for shape in parser.parse_args().shape:
         batch, heads, kv_heads, positions, width = map(int, shape.split("x"))
         shapes: list[tuple[int, ...]] = [

@@ -42,9 +42,13 @@ class Case:
     mask: str | None = None
     window: int = -1
     sinks: bool = False
+    scale: float | None = None
+
+    def __post_init__(self):
+        self.scale = self.width**-0.5 if self.scale is None else self.scale
 
     def __str__(self):
-        return "-".join(str(value) for value in vars(self).values())
+        return "-".join(str(value) for name, value in vars(self).items() if name != "scale")
 
     def draw(self, rng):
         """Set the mask, and give q, k, v, the sinks and a cotangent."""
@@ -74,7 +78,7 @@ class Case:
 
     def attend(self, q, k, v, sinks):
         options = {"mask": self.given, "sinks": sinks if self.sinks else None}
-        return attention(q, k, v, scale=self.width**-0.5, window_size=self.window, **options)
+        return attention(q, k, v, scale=self.scale, window_size=self.window, **options)
 
     def run(self, *arrays):
         outputs, gradients = mx.vjp(self.attend, arrays[:4], arrays[4:])
@@ -82,7 +86,7 @@ class Case:
 
     def reference(self, q, k, v, sinks, cotangent):
         """What `run` gives, for arrays of NumPy."""
-        sharers, scale = self.heads // self.groups, self.width**-0.5
+        sharers, scale = self.heads // self.groups, self.scale
         k, v = k.repeat(sharers, 1), v.repeat(sharers, 1)
         scores = scale * q @ k.swapaxes(2, 3)
         behind = np.arange(self.keys - self.queries, self.keys)[:, None] - np.arange(self.keys)
@@ -262,6 +266,19 @@ def test_extreme_scores(queries, rng):
     k[1, 0, 99, 3] = np.nan
     spoiled = mx.isnan(attention(q, k, v, scale=1))
     assert spoiled[1, 0].all() and spoiled.sum() == spoiled[1, 0].size
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("mask", ["causal", "numbers"])
+@pytest.mark.parametrize("scale", [-0.3, 0.0, 2.0**30])
+def test_any_scale(scale, mask, dtype, rng):
+    for queries in (2, 150):
+        case = Case(queries, 270, dtype=dtype, mask=mask, scale=scale)
+        arrays = case.draw(rng)
+        got, expected = case.run(*arrays), case.reference(*map(wide, arrays))
+        # A huge scale multiplies the rounding errors of dq and dk.
+        for index in (0, 3) if scale > 1 else range(4):
+            assert_close(got[index], expected[index], TOLERANCES[dtype])
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])

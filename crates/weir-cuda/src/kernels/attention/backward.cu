@@ -1,6 +1,6 @@
 // FlashAttention's backward pass (Dao, "FlashAttention-2", arXiv:2307.08691), as two kernels: one keeps
 // queries in shared memory, for dq, and one keeps keys, for dk and dv. So each result has one writer
-// and one order, and there are no atomics.
+// and one order, and there are no atomics. `pipelined.cu` has their form for Hopper.
 
 // The tiles of each streamed array in shared memory. Without `cp.async`, a second would hide nothing.
 constexpr int BUFFERS = __CUDA_ARCH__ >= 800 ? 2 : 1;
@@ -54,7 +54,8 @@ template <class T, Mask MASK, int D, int ROWS> struct QueryGradient {
 
     // `share(i)` is the thread's share of a row's `delta`.
     template <class Share>
-    INLINE QueryGradient(const QueryRows<T, MASK, ROWS>& rows, const Gradients<T>& g, Share share) : rows(rows), g(g) {
+    INLINE QueryGradient(const QueryRows<T, MASK, ROWS>& rows, const Gradients<T>& g, Share share)
+        : rows(rows), g(g) {
         UNROLL for (int i = 0; i < 2; ++i) {
             const Merge<MASK> sink(a.sink(rows.query(i)));
             softmax.largest[i] = sink.largest, softmax.total[i] = lane() % 4 == 0 ? sink.total : 0;
@@ -68,20 +69,23 @@ template <class T, Mask MASK, int D, int ROWS> struct QueryGradient {
     }
 
     // The scores' gradients, from `q . k` and the centered products. It also rescales the sums.
-    template <int N> INLINE Weights<T, N> take(Fragment<N>& scores, Fragment<N>& centered, Span pass, int key) {
+    template <int N>
+    INLINE Weights<T, N> take(Fragment<N>& scores, Fragment<N>& centered, Span pass, int key) {
         // A weight of 0 would not cancel a hidden value's NaN.
-        softmax.weigh(scores, rows.score(scores, pass, key, [&] {
+        rows.score(scores, pass, key, [&] {
             centered.each([&](f32& each, int i, int j) { each = scores.at(i, j) == hidden() ? 0 : each; });
-        }));
+        });
+        softmax.survey(scores, {a.scale, pass}), softmax.weigh(scores);
         centered.each([&](f32& each, int i, int j) { each *= scores.at(i, j); });
         const Weights<T, N> result(centered);
-        if (__any_sync(ALL_LANES, softmax.factors[0] != 1 || softmax.factors[1] != 1)) softmax.rescale(sums);
+        if (__any_sync(ALL_LANES, softmax.decays[0] != 1 || softmax.decays[1] != 1)) softmax.rescale(sums);
         return result;
     }
 
     INLINE void store(Span pass) {
         UNROLL for (int i = 0; i < 2; ++i) {
-            const f32 largest = softmax.largest[i], total = quad_sum(softmax.total[i]), inverse = normalizer(total);
+            const f32 largest = softmax.largest[i], total = quad_sum(softmax.total[i]);
+            const f32 inverse = normalizer(total);
             const Query query = rows.query(i);
             store_row(sums, i, rows.is_in(pass, i), a.row_of(g.q, query), a.head_dim, a.scale * inverse);
             if (!rows.is_in(pass, i) || lane() % 4 != 0) continue;
@@ -137,7 +141,8 @@ template <class T, Mask MASK, int D, int E, int N, int WARPS> INLINE void flash_
 // The positions of the queries that may see any of the keys `first..end`, as a span. Some threads
 // share the search, and `combine` includes in a span those of all of them.
 template <class T, Mask MASK, class Combine>
-INLINE Span queries_of(const Attention<T, MASK>& a, int first, int end, int thread, int threads, Combine combine) {
+INLINE Span queries_of(const Attention<T, MASK>& a, int first, int end, int thread, int threads,
+                       Combine combine) {
     Span all;
     if constexpr (MASK != Mask::None) {
         const int heads = a.spans.head_stride == 0 ? 1 : (int)a.gqa_ratio;
@@ -194,7 +199,8 @@ template <class T, Mask MASK, int D, int E, bool DK, bool DV> struct KeyGradient
     // Turns `k . q` into weights, and `value . cotangent` into the scores' gradients, where no key is
     // masked and the statistics `are_precise`.
     template <int N>
-    INLINE void take_plain(Fragment<N>& weights, Fragment<N>& d_scores, const RowStatistics* statistics) const {
+    INLINE void take_plain(Fragment<N>& weights, Fragment<N>& d_scores,
+                           const RowStatistics* statistics) const {
         UNROLL for (int j = 0; j < weights.COLUMNS; ++j) {
             const float2 s = *(const float2*)&statistics[weights.column(j)].log_sum_exp;
             UNROLL for (int i = 0; i < 2; ++i) {
@@ -207,22 +213,25 @@ template <class T, Mask MASK, int D, int E, bool DK, bool DV> struct KeyGradient
     // The same for any tile.
     template <int N>
     INLINE void take(Fragment<N>& weights, Fragment<N>& d_scores, const RowStatistics* statistics,
-                     Query first, bool is_plain) const {
+                     Query first, Span seers) const {
         const u32 seen = seen_by<N>(first);
-        weights.each([&](f32& score, int, int) { score *= a.scale * SCORE_UNIT<MASK>; });
+        const Scaling<MASK> scaling(a.scale, seers);
+        scaling.prepare(weights);
         // A bit for each of the thread's own scores.
         u32 masked = 0;
-        if (MASK != Mask::None && !is_plain) {
+        if (MASK != Mask::None && !seers.is_plain()) {
             weights.each([&](f32& score, int i, int j) {
                 const Query query{first.head, min(first.position + weights.column(j), a.queries - 1)};
-                score = a.masked(score, a.row_of(a.mask, query), key + weights.row(i));
+                score = scaling.masked(score, a.mask_at(query, key + weights.row(i)));
                 masked |= (u32)(score == hidden()) << 2 * j + i;
             });
         }
         UNROLL for (int j = 0; j < weights.COLUMNS; ++j) {
             const RowStatistics s = statistics[weights.column(j)];
+            const bool rounds = needs_rounded_scores<MASK>(s.largest);
+            const f32 before = rounds ? scaling.factor : 1, factor = rounds ? 1 : scaling.factor;
             UNROLL for (int i = 0; i < 2; ++i) {
-                weights.at(i, j) = weight<MASK>(weights.at(i, j), s.largest) * s.inverse_total;
+                weights.at(i, j) = weight<MASK>(weights.at(i, j) * before, factor, s.largest) * s.inverse_total;
                 if (DK) d_scores.at(i, j) = weights.at(i, j) * (d_scores.at(i, j) - s.delta);
             }
         }
@@ -240,8 +249,9 @@ template <class T, Mask MASK, int D, int E, bool DK, bool DV> struct KeyGradient
         UNROLL for (int i = 0; i < 2; ++i) {
             const int position = key + k_sums.row(i);
             const bool exists = position < a.keys;
-            if (DK) store_row(k_sums, i, exists, g.k.row(a.batch, a.kv_head, position), a.head_dim, a.scale);
-            if (DV) store_row(v_sums, i, exists, g.v.row(a.batch, a.kv_head, position), a.value_dim, 1);
+            const Query place{a.kv_head, position};
+            if (DK) store_row(k_sums, i, exists, a.row_of(g.k, place), a.head_dim, a.scale);
+            if (DV) store_row(v_sums, i, exists, a.row_of(g.v, place), a.value_dim, 1);
         }
     }
 };
@@ -300,7 +310,7 @@ INLINE void flash_attention_dkv(Args in) {
             if constexpr (DK) gemm_nt(d_scores, v_tile, warp_row, cotangent_tile);
             if (is_unmasked && dkv.template are_precise<N>(statistics + stage))
                 dkv.take_plain(weights, d_scores, statistics + stage);
-            else dkv.take(weights, d_scores, statistics + stage, first, seers.is_plain());
+            else dkv.take(weights, d_scores, statistics + stage, first, seers);
             if constexpr (DV) gemm_nn_accumulate(dkv.v_sums, Weights<T, N>(weights), cotangent_tile);
             if constexpr (DK) gemm_nn_accumulate(dkv.k_sums, Weights<T, N>(d_scores), q_tile);
         });

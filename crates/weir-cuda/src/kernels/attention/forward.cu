@@ -6,6 +6,7 @@
 // - The segments are merged in order, starting from the sink.
 //
 // FlashAttention's block goes through all the segments of its rows. In split-KV a block takes one.
+// `pipelined.cu` has FlashAttention's form for Hopper.
 //
 // A row's *origin* is the key that its tiles are counted from; see `masks.cu`. A *sink* is an optional
 // logit that joins the softmax's denominator and has no value. D and E are the padded head_dim and
@@ -123,7 +124,8 @@ INLINE void flash_attention(Args in) {
             for (int key = start, stage = 0;; key += N, stage = N - stage) {
                 if ((u32)(key - pass.origin) % SEGMENT == 0 && key != start)
                     segments.end(softmax), segments.put_away(sums), sums = {};
-                softmax.weigh(scores, rows.score(scores, pass, key)), softmax.rescale(sums);
+                rows.score(scores, pass, key);
+                softmax.take(scores, {a.scale, pass}, sums);
                 const Weights<T, N> weights(scores);
                 cp_async_wait();
                 has_cleared |= hidden_values.template clear<N, E, BLOCK>(v_tiles.from_row(stage), key);
@@ -238,9 +240,9 @@ INLINE void split_kv_attention(Args in, u64 launch_flags) {
             if (own_key < N) {
                 Fragment<KEYS> own;
                 gemm_nt(own, q_tile, 0, k_tiles.from_row(stage * N + own_key));
-                const f32 factor = rows.score(own, pass, key + own_key);
+                rows.score(own, pass, key + own_key);
                 UNROLL for (int i = 0; i < LIVE; ++i) UNROLL for (int j = 0; j < own.COLUMNS; j += 2)
-                    exchange[i][own_key / 8 + j / 2][lane()] = {own.at(i, j) * factor, own.at(i, j + 1) * factor};
+                    exchange[i][own_key / 8 + j / 2][lane()] = {own.at(i, j), own.at(i, j + 1)};
             }
             __syncthreads();
             fetch(k_tiles, a.k, a.head_dim, key + STAGES * N, stage);
@@ -249,7 +251,7 @@ INLINE void split_kv_attention(Args in, u64 launch_flags) {
                 const float2 two = exchange[i][j / 2][lane()];
                 scores.at(i, j) = two.x, scores.at(i, j + 1) = two.y;
             }
-            softmax.weigh(scores, 1), softmax.rescale(sums);
+            softmax.take(scores, {a.scale, pass}, sums);
             const Weights<T, N> weights(scores);
             wait_for_copies<2 * STAGES - 1>();
             has_cleared |= hidden_values.template clear<N, E, BLOCK>(v_tiles.from_row(stage * N), key);

@@ -1,9 +1,6 @@
 // A weight of 0 does not cancel a value that is not finite, and a tile's product serves all of a
 // block's rows. So where only some rows see a key, such numbers are cleared from its value, and are
 // added afterwards to the sums of just those rows.
-#ifndef CLEAN
-#define CLEAN 1
-#endif
 
 // THREADS threads set to zero what is not finite in a tile, in the rows of which `clears(row)`
 // approves. It is asked only about rows that hold such a number.
@@ -17,8 +14,9 @@ INLINE void clear_non_finite(Tile tile, Clears clears) {
         if (r + DOWN > N && r + row >= N || c + 8 > STEPS && c + column >= STEPS) continue;
         const auto four = *(Vector<u32, 4>*)tile.at(r + row, (c + column) * STEP);
         UNROLL for (int w = 0; w < 4; ++w) {
-            if constexpr (same<T, f32>) sums[w] = to_bits(fmaf(from_bits<f32>(four.items[w]), 0, from_bits<f32>(sums[w])));
-            else asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(sums[w]) : "r"(four.items[w]), "r"(0));
+            const u32 word = four.items[w];
+            if constexpr (is_half<T>) asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(sums[w]) : "r"(word), "r"(0));
+            else sums[w] = to_bits(fmaf(from_bits<f32>(word), 0, from_bits<f32>(sums[w])));
         }
     }
     if ((sums[0] | sums[1] | sums[2] | sums[3]) == 0) return;
@@ -41,7 +39,10 @@ template <class T, Mask MASK, int ROWS, int LIVE = 2> struct HiddenValues {
     template <int N, int W, int BLOCK, class Tile> INLINE bool clear(Tile tile, int key) const {
         if (max(key, pass.first) >= common.first && min(key + N, pass.end) <= common.end) return false;
         bool found = false;
-        clear_non_finite<T, N, W, BLOCK>(tile, [&](int row) { return !common.holds(key + row) && (found = true); });
+        clear_non_finite<T, N, W, BLOCK>(tile, [&](int row) {
+            found |= !common.holds(key + row);
+            return !common.holds(key + row);
+        });
         return __syncthreads_or(found);
     }
 
@@ -55,7 +56,7 @@ template <class T, Mask MASK, int ROWS, int LIVE = 2> struct HiddenValues {
             UNROLL for (int i = 0; i < LIVE; ++i) {
                 sees[i] = rows.spans[i].holds(key);
                 if (MASK != Mask::None && sees[i])
-                    sees[i] = !hides(a.row_of(a.mask, rows.query(i))[key * a.mask.last_stride]);
+                    sees[i] = !hides(a.mask_at(rows.query(i), key));
             }
             const T* value = a.v.row(a.batch, a.kv_head, key) + column;
             UNROLL for (int j = 0; j < sums.COLUMNS; ++j) {

@@ -7,25 +7,10 @@
 // - Blocks are persistent. A *job* keeps 128 queries or keys, and streams tiles of the others past
 //   them. The next job loads while the last one's results are stored.
 
-#ifdef NOTRAP
-#define WAIT(b, r) (b).wait(r)
-#else
-#define WAIT(b, r) wait_bounded(b, r)
-INLINE void wait_bounded(MBarrier b, u32 phase) {
-    asm volatile("{ .reg .pred done; .reg .u32 n, m; mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @done bra out; mov.u32 n, %%clock; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; "
- "@done bra out; mov.u32 m, %%clock; sub.u32 m, m, n; setp.lt.u32 done, m, 3000000000; @done bra again; trap; out: }" :: "r"(b.address), "r"(phase % 2) : "memory");
-}
-#endif
-#ifndef PINGPONG
-#define PINGPONG 1
-#endif
-#ifndef QREG
-#define QREG 1
-#endif
-#ifndef MODE
-#define MODE 1
-#endif
 constexpr int CONSUMER_WARPS = 8, KEPT_ROWS = 16 * CONSUMER_WARPS, LOADERS = 4 * WARP;
+
+// Whether a consumer has registers for fragments of so many columns: of float32, and rounded to 16 bits.
+constexpr bool fits_registers(int exact, int rounded) { return exact / 2 + rounded / 4 <= 192; }
 
 INLINE u32 loader() { return threadIdx.x % LOADERS; }
 INLINE void sync_loaders() {
@@ -40,16 +25,18 @@ INLINE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" 
 INLINE u32 uniform(u32 x) { return __shfl_sync(ALL_LANES, x, 0); }
 INLINE Span uniform(Span span) {
     const u32 flags = uniform(span.has_holes + 2 * span.has_numbers);
-    return {(int)uniform(span.first), (int)uniform(span.end), (int)uniform(span.origin), flags % 2 == 1, flags > 1};
+    const int first = uniform(span.first), end = uniform(span.end), origin = uniform(span.origin);
+    return {first, end, origin, flags % 2 == 1, flags > 1};
 }
 
-// The consumers' turns, on the named barriers 2 and 3.
+// The consumers' turns, on the named barriers 2 and 3. A tile that one waits for during its turn must not
+// need a slot which the other frees only in its next.
 struct Turns {
     const u32 group = warp() / 4;
 
     INLINE Turns() { if (group == 1) pass(); }
-    INLINE void take() const { if (PINGPONG) asm volatile("bar.sync %0, 256;" :: "r"(2 + group) : "memory"); }
-    INLINE void pass() const { if (PINGPONG) asm volatile("bar.arrive %0, 256;" :: "r"(3 - group) : "memory"); }
+    INLINE void take() const { asm volatile("bar.sync %0, 256;" :: "r"(2 + group) : "memory"); }
+    INLINE void pass() const { asm volatile("bar.arrive %0, 256;" :: "r"(3 - group) : "memory"); }
 
     INLINE void sync_warpgroup() const {
         __syncwarp();
@@ -72,7 +59,8 @@ template <int SLOTS, int BYTES> struct Ring {
     }
 
     INLINE void init() const {
-        UNROLL for (int slot = 0; slot < SLOTS; ++slot) full(slot).init(1), empty(slot).init(CONSUMER_WARPS);
+        UNROLL for (int slot = 0; slot < SLOTS; ++slot)
+            full(slot).init(1), empty(slot).init(CONSUMER_WARPS);
     }
 
     INLINE u32 advance() {
@@ -82,8 +70,8 @@ template <int SLOTS, int BYTES> struct Ring {
     }
 
     // Waits for the next slot to be full.
-    INLINE u32 take(u32 zero = 0) {
-        WAIT(full(next), round + zero);
+    INLINE u32 take() {
+        full(next).wait(round);
         return uniform(advance());
     }
 
@@ -94,18 +82,19 @@ template <int SLOTS, int BYTES> struct Ring {
 
     // One loader calls `copy(slot)`, which starts to bring so many bytes by TMA.
     template <class Copy> INLINE void fill_by_tma(u32 bytes, Copy copy) {
-        if (loader() == 0) WAIT(empty(next), round ^ 1), full(next).arrive_and_expect(bytes), copy(next);
+        if (loader() == 0) empty(next).wait(round ^ 1), full(next).arrive_and_expect(bytes), copy(next);
         __syncwarp();
         advance();
     }
 
-    // All the loaders call `copy(slot)`, which stores or starts `cp.async`. Someone must then
-    // `fence_async_proxy` for `wgmma`. Only one watches the slots, since the rest may be rounds ahead of it.
+    // All the loaders call `copy(slot)`, which stores or starts `cp.async`. For `wgmma`, someone
+    // must then `fence_async_proxy`. Only one loader watches the slots, since the rest may be rounds ahead.
     template <class Copy> INLINE void fill(Copy copy) {
-        if (loader() == 0) WAIT(empty(next), round ^ 1);
+        if (loader() == 0) empty(next).wait(round ^ 1);
         sync_loaders();
         copy(next);
-        asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" :: "r"(full(next).address) : "memory");
+        asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];"
+                     :: "r"(full(next).address) : "memory");
         sync_loaders();
         if (loader() == 0) full(next).arrive();
         advance();
@@ -190,7 +179,8 @@ template <class T, Mask MASK, int D, int E, int N, int KEPT_BYTES, int JOBS, int
 
     // The loaders call `feed()` for each number that falls to this block, which posts its jobs. The
     // consumers call `use(span, slot, turns)` for each job, which releases that slot of `kept`.
-    template <bool READS_BY_WGMMA, class Feed, class Use> INLINE void run(u64 launch_flags, Feed feed, Use use) {
+    template <bool READS_BY_WGMMA, class Feed, class Use>
+    INLINE void run(u64 launch_flags, Feed feed, Use use) {
         if (threadIdx.x == 0) {
             kept.init(), ring.init();
             shared().has_cleared = false, shared().must_restore = false;
@@ -222,6 +212,7 @@ template <class T, Mask MASK, int D, int E, int N, int KEPT_BYTES, int JOBS, int
                 a.locate(number);
                 if (MASK != Mask::None) a.common_span = uniform(job.common_span);
                 use(uniform(job.span), slot, turns);
+                // Without this, ptxas takes the whole loop for divergent.
                 __syncwarp();
             }
         }
@@ -236,19 +227,21 @@ template <class T, Mask MASK, int D, int E, int N, int KEPT_BYTES, int JOBS, int
     }
 
     template <class Tile>
-    INLINE void copy_queries(Tile tile, const Rows& rows, const Heads<T>& array, int width, int first = 0) const {
+    INLINE void copy_queries(Tile tile, const Rows& rows, const Heads<T>& array, int width,
+                             int first = 0) const {
         const auto source = [&](int r) { return a.row_of(array, a.query(rows.clamped(first + r))); };
         copy_rows(tile, array, width, source, [](int) { return true; });
     }
 
-    // Streams a head's positions from `first`, of the `count` that exist. What follows those may be anything.
-    // `also(barrier)` may start a bulk copy of `more_bytes`.
+    // Streams a head's positions from `first`, of the `count` that exist. What follows those may be
+    // anything. `also(barrier)` may start a bulk copy of `more_bytes`.
     template <class Tile, class Also>
     INLINE void stream(const Heads<T>& array, TensorMap map, int width, int head, int first, int count,
                        u32 more_bytes, Also also) {
         if (has_maps) {
             return ring.fill_by_tma(Tile::BYTES + more_bytes, [&](u32 slot) {
-                copy_by_tma(ring.template tile<Tile>(slot), array, map, ring.full(slot), a.batch, head, first);
+                const Tile tile = ring.template tile<Tile>(slot);
+                copy_by_tma(tile, array, map, ring.full(slot), a.batch, head, first);
                 also(ring.full(slot));
             });
         }
@@ -265,20 +258,29 @@ template <class T, Mask MASK, int D, int E, int N, int KEPT_BYTES, int JOBS, int
     }
 
     template <class Tile>
-    INLINE void copy_positions(Tile tile, const Heads<T>& array, int width, int head, int first, int count) const {
+    INLINE void copy_positions(Tile tile, const Heads<T>& array, int width, int head, int first,
+                               int count) const {
         const T* start = array.row(a.batch, head, first);
         copy_rows(tile, array, width, [&](int r) { return start + r * array.stride; },
                   [&](int r) { return first + r < count; });
     }
 
-    INLINE void stream_keys(int key) { stream<Keys>(a.k, key_map, a.head_dim, a.kv_head, key, a.keys, 0, [](MBarrier) {}); }
-    INLINE void stream_values(int key) { stream<Values>(a.v, value_map, a.value_dim, a.kv_head, key, a.keys, 0, [](MBarrier) {}); }
+    template <class Tile>
+    INLINE void stream(const Heads<T>& array, TensorMap map, int width, int head, int first, int count) {
+        stream<Tile>(array, map, width, head, first, count, 0, [](MBarrier) {});
+    }
+
+    INLINE void stream_keys(int key) { stream<Keys>(a.k, key_map, a.head_dim, a.kv_head, key, a.keys); }
+    INLINE void stream_values(int key) {
+        stream<Values>(a.v, value_map, a.value_dim, a.kv_head, key, a.keys);
+    }
 
     // A warpgroup does `clear_non_finite`, unless all the tile's keys are `safe`. The other one may have
     // done it first.
     template <int W, class Clears>
-    INLINE void clear(SwizzledTile<T, N, W> tile, int key, Span safe, const Turns& turns, Clears clears) const {
-        if (!CLEAN || safe.holds(key, N)) return;
+    INLINE void clear(SwizzledTile<T, N, W> tile, int key, Span safe, const Turns& turns,
+                      Clears clears) const {
+        if (safe.holds(key, N)) return;
         clear_non_finite<T, N, W, 4 * WARP>(tile, [&](int row) {
             if (!clears(key + row)) return false;
             shared().has_cleared = true;

@@ -1,11 +1,12 @@
 // The kernels of `forward.cu` and `backward.cu`, on the pipeline of `pipeline.cuh`.
 
-// In a turn a warpgroup starts the next tile's scores, and then this tile's weights times its values.
-// So the next softmax overlaps the second product too.
+// In a turn a warpgroup starts this tile's scores, and then the last tile's weights times its values.
+// So the softmax starts during the second product. In the ring, keys are a tile ahead of values.
 template <class T, Mask MASK, int D, int E, int N, int SEGMENT, int JOBS, int SLOTS, int SHARED_STASH>
 INLINE void pipelined_attention(Args in, u64 launch_flags) {
     typedef SwizzledTile<T, KEPT_ROWS, D> Queries;
-    constexpr bool IN_REGISTERS = QREG && D + 2 * E + 3 * N <= (MASK == Mask::None ? 768 : 640);
+    // Reading a mask takes registers too.
+    constexpr bool IN_REGISTERS = fits_registers(E + N + (MASK == Mask::None ? 0 : 64), D + N);
     Pipeline<T, MASK, D, E, N, Queries::BYTES, JOBS, SLOTS> p(in);
     typedef typename decltype(p)::Rows Rows;
     const auto& a = p.a;
@@ -32,11 +33,12 @@ INLINE void pipelined_attention(Args in, u64 launch_flags) {
         typename Merged::Local stash;
         Merged segments(rows, stash, p.ring.end());
         // TMA brings a tile whole, with the values that no query sees.
-        const HiddenValues<T, MASK, KEPT_ROWS> hidden_values{rows, pass, pass.has_holes ? Span{} : rows.seen_by_all()};
+        const Span safe = pass.has_holes ? Span{} : rows.seen_by_all();
+        const HiddenValues<T, MASK, KEPT_ROWS> hidden_values{rows, pass, safe};
         const auto take_values = [&](int key) {
             const u32 v = p.ring.take();
-            p.clear(p.values(v), key, hidden_values.common, turns, [&](int key) {
-                if (hidden_values.common.holds(key)) return false;
+            p.clear(p.values(v), key, safe, turns, [&](int key) {
+                if (safe.holds(key)) return false;
                 if (a.is_read(pass, key)) p.shared().must_restore = true;
                 return true;
             });
@@ -54,58 +56,50 @@ INLINE void pipelined_attention(Args in, u64 launch_flags) {
             wait_for_products<0>(scores);
             p.ring.release(k);
             if (!IN_REGISTERS && start + N >= pass.end) p.kept.release(job);
-            softmax.weigh(scores, rows.score(scores, pass, start));
+            rows.score(scores, pass, start);
+            softmax.survey(scores, {a.scale, pass}), softmax.weigh(scores);
             Weights<T, N> weights(scores);
             int key = start + N;
             bool starts_segment = true;
-            const auto update = [&] {
-                if (!starts_segment) softmax.rescale(sums);
-                else if (MODE != 2 || key > start + N) segments.put_away(sums);
-            };
-            if (MODE != 0 && key < pass.end) k = p.ring.take();
+            if (key < pass.end) k = p.ring.take();
             for (; key < pass.end; key += N) {
-                if (MODE == 0) k = p.ring.take();
                 const u32 v = take_values(key - N);
                 sums.pin();
                 turns.take();
                 start_gemm_nt(scores, q, p.keys(k));
-#ifdef EARLY
-                turns.pass();
-#endif
-                if (MODE == 2) update(), sums.pin();
                 start_gemm_nn(sums, weights, p.values(v), !starts_segment), commit_products();
-#ifndef EARLY
                 turns.pass();
-#endif
                 starts_segment = (u32)(key - pass.origin) % SEGMENT == 0;
-                if (MODE != 0 && starts_segment) segments.end(softmax);
+                if (starts_segment) segments.end(softmax);
                 wait_for_products<1>(scores);
                 p.ring.release(k);
                 if (!IN_REGISTERS && key + N >= pass.end) p.kept.release(job);
-                const f32 factor = rows.score(scores, pass, key);
-                if (MODE == 0) {
-                    wait_for_products<0>(sums);
-                    p.ring.release(v);
-                    if (starts_segment) segments.end(softmax), segments.put_away(sums);
-                    softmax.weigh(scores, factor), softmax.rescale(sums);
-                    weights = Weights<T, N>(scores);
-                    sums.pin();
-                    continue;
-                }
-                softmax.weigh(scores, factor);
-                scores.pin();
-                // The branch also keeps ptxas from moving the next wait above the softmax.
-#ifdef HOLD
-                if (key + N < pass.end) k = p.ring.take(to_bits(softmax.total[0]) & to_bits(softmax.total[1]) & a.keys >> 31);
-#else
-                if (key + N < pass.end) k = p.ring.take();
+                rows.score(scores, pass, key);
+                softmax.survey(scores, {a.scale, pass});
+#if ORDER == 2
+                softmax.weigh(scores), scores.pin();
 #endif
+                if (key + N < pass.end) k = p.ring.take();
                 wait_for_products<0>(sums);
                 p.ring.release(v);
-                weights = Weights<T, N>(scores);
-                if (MODE == 1) update();
+#if ORDER == 1
+                if (starts_segment) segments.put_away(sums);
+                softmax.weigh(scores), softmax.rescale(sums);
+                weights = scores;
+#elif ORDER == 3
+                if (starts_segment) segments.put_away(sums);
+                else softmax.rescale(sums);
+                softmax.weigh(scores);
+                weights = scores;
+#else
+#if ORDER != 2
+                softmax.weigh(scores);
+#endif
+                weights = scores;
+                if (starts_segment) segments.put_away(sums);
+                else softmax.rescale(sums);
+#endif
             }
-            if (MODE == 2) update();
             const u32 v = take_values(key - N);
             sums.pin();
             start_gemm_nn(sums, weights, p.values(v), !starts_segment), commit_products();
@@ -124,7 +118,8 @@ template <class T, Mask MASK, int D, int E, int N, int JOBS, int SLOTS>
 INLINE void pipelined_attention_dq(Args in, u64 launch_flags) {
     typedef SwizzledTile<T, KEPT_ROWS, D> Queries;
     typedef SwizzledTile<T, KEPT_ROWS, E> Cotangents;
-    constexpr bool IN_REGISTERS = QREG && 3 * D + E + 4 * N <= 768;
+    constexpr bool IN_REGISTERS = fits_registers(D + 2 * N, D + E);
+    static_assert(SLOTS >= 3);
     Pipeline<T, MASK, D, E, N, Queries::BYTES + Cotangents::BYTES, JOBS, SLOTS> p(in);
     typedef typename decltype(p)::Rows Rows;
     const Gradients<T> g(in);
@@ -139,8 +134,9 @@ INLINE void pipelined_attention_dq(Args in, u64 launch_flags) {
                 p.copy_queries(queries(job), rows, a.q, a.head_dim);
                 p.copy_queries(cotangents(job), rows, g.cotangent, a.value_dim);
             });
-            _Pragma("unroll 1") for (int first = 0; first < KEPT_ROWS; first += N)
-                p.ring.fill([&](u32 slot) { p.copy_queries(p.values(slot), rows, a.out, a.value_dim, first); });
+            // The forward pass's results come first, for `delta`.
+            _Pragma("unroll 1") for (int r = 0; r < KEPT_ROWS; r += N)
+                p.ring.fill([&](u32 slot) { p.copy_queries(p.values(slot), rows, a.out, a.value_dim, r); });
             for (int key = first_tile<N>(pass); key < pass.end; key += N)
                 p.stream_values(key), p.stream_keys(key);
         });
@@ -162,7 +158,9 @@ INLINE void pipelined_attention_dq(Args in, u64 launch_flags) {
         if (pass.end > 0) {
             u32 k = 0;
             Weights<T, N> weights;
-            const auto add = [&](u32 slot) { start_gemm_nn(dq.sums, weights, p.keys(slot)), commit_products(); };
+            const auto add = [&](u32 slot) {
+                start_gemm_nn(dq.sums, weights, p.keys(slot)), commit_products();
+            };
             const auto step = [&](int key, bool is_first) {
                 Fragment<N> scores, d_scores;
                 // A gradient of 0 would not cancel a key's NaN.
@@ -177,6 +175,7 @@ INLINE void pipelined_attention_dq(Args in, u64 launch_flags) {
                 if (!is_first) add(last);
                 start_gemm_nt(d_scores, cotangent, p.values(v));
                 if (!is_first) wait_for_products<1>(dq.sums), p.ring.release(last);
+                // With three slots, these keys wait for the one that the last values had.
                 if (SLOTS == 3) take_keys();
                 start_gemm_nt(scores, q, p.keys(k));
                 turns.pass();
@@ -205,8 +204,12 @@ template <class T, Mask MASK, int D, int E, int N, int JOBS, int SLOTS, bool DK,
 INLINE void pipelined_attention_dkv(Args in, u64 launch_flags) {
     typedef SwizzledTile<T, KEPT_ROWS, D> KeptKeys;
     typedef SwizzledTile<T, KEPT_ROWS, E> KeptValues;
-    constexpr bool IN_REGISTERS = QREG && (D + DK * E) + 2 * (DK * D + DV * E) + (2 + 2 * DK) * N <= 768;
-    constexpr bool ROOMY = !DK || D + E <= 128;
+    constexpr int SUMS = DK * D + DV * E;
+    constexpr bool IN_REGISTERS = fits_registers(SUMS + (1 + DK) * N, D + DK * E);
+    // Whether the last tile's weights may stay in registers beside both of this tile's products.
+    constexpr bool ROOMY = !DK || SUMS <= 128;
+    static_assert(SLOTS >= 3 + DV);
+    // A tile's statistics are read before its queries leave the ring.
     constexpr int RECORDS = (SLOTS + 1) / 2 * N;
     Pipeline<T, MASK, D, E, N, KeptKeys::BYTES + DK * KeptValues::BYTES, JOBS, SLOTS> p(in);
     typedef typename decltype(p)::Keys Queries;
@@ -223,22 +226,26 @@ INLINE void pipelined_attention_dkv(Args in, u64 launch_flags) {
     const auto last_tile = [](Span seers) { return seers.first + (seers.end - 1 - seers.first) / N * N; };
 
     const auto stream = [&](int head, int first) {
-        const u32 to = shared_address(next_statistics()), bytes = min(N, a.queries - first) * sizeof(RowStatistics);
-        p.template stream<Cotangents>(g.cotangent, p.value_map, a.value_dim, head, first, a.queries, 0, [](MBarrier) {});
-        p.template stream<Queries>(a.q, p.key_map, a.head_dim, head, first, a.queries, bytes, [&](MBarrier done) {
-            asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-                         :: "r"(to), "l"(g.statistics.row(a.batch, head, 0) + first), "r"(bytes), "r"(done.address) : "memory");
-        });
+        const u32 to = shared_address(next_statistics());
+        const u32 bytes = min(N, a.queries - first) * sizeof(RowStatistics);
+        const auto copy_statistics = [&](MBarrier done) {
+            asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes "
+                         "[%0], [%1], %2, [%3];" :: "r"(to), "l"(g.statistics.row(a.batch, head, 0) + first),
+                         "r"(bytes), "r"(done.address) : "memory");
+        };
+        p.template stream<Cotangents>(g.cotangent, p.value_map, a.value_dim, head, first, a.queries);
+        p.template stream<Queries>(a.q, p.key_map, a.head_dim, head, first, a.queries, bytes, copy_statistics);
     };
     const auto feed = [&] {
         const int first_key = a.block * KEPT_ROWS;
-        const Span seers = queries_of(a, first_key, first_key + KEPT_ROWS, loader(), LOADERS, [](Span& span) {
+        const auto combine = [](Span& span) {
             __shared__ uint4 of_warps[LOADERS / WARP];
             span.include_all<true>();
             if (lane() == 0) (Span&)of_warps[loader() / WARP] = span;
             sync_loaders();
             UNROLL for (const uint4& other : of_warps) span.include((const Span&)other);
-        });
+        };
+        const Span seers = queries_of(a, first_key, first_key + KEPT_ROWS, loader(), LOADERS, combine);
         p.post(seers, [&](u32 job) {
             if (seers.first >= seers.end) return;
             p.copy_positions(keys(job), a.k, a.head_dim, a.kv_head, first_key, a.keys);
@@ -249,7 +256,8 @@ INLINE void pipelined_attention_dkv(Args in, u64 launch_flags) {
             for (u32 head = 0; head < a.gqa_ratio; ++head) stream(a.kv_head * a.gqa_ratio + head, first);
     };
     p.template run<!IN_REGISTERS>(launch_flags, feed, [&](Span seers, u32 job, const Turns& turns) {
-        KeyGradients<T, MASK, DK ? D : 8, DV ? E : 8, DK, DV> dkv{a, a.block * KEPT_ROWS + 16 * (int)warp()};
+        const int own_key = a.block * KEPT_ROWS + 16 * warp();
+        KeyGradients<T, MASK, DK ? D : 8, DV ? E : 8, DK, DV> dkv{a, own_key};
         const LeftRows<T, KEPT_ROWS, D, IN_REGISTERS> k(keys(job));
         const LeftRows<T, KEPT_ROWS, E, IN_REGISTERS && DK> v(values(job));
         if (IN_REGISTERS || seers.first >= seers.end) p.kept.release(job);
@@ -268,7 +276,8 @@ INLINE void pipelined_attention_dkv(Args in, u64 launch_flags) {
             };
             const auto step = [&](bool is_first) {
                 const Query from{a.kv_head * a.gqa_ratio + head, first};
-                const bool is_unmasked = (MASK == Mask::None || seers.is_plain()) && dkv.template is_seen_by_all<N>(from);
+                const bool is_unmasked =
+                    (MASK == Mask::None || seers.is_plain()) && dkv.template is_seen_by_all<N>(from);
                 if (++head == a.gqa_ratio) head = 0, first -= N;
                 Fragment<N> exact, d_exact;
                 const u32 next_cotangent = p.ring.take();
@@ -299,7 +308,7 @@ INLINE void pipelined_attention_dkv(Args in, u64 launch_flags) {
                     if constexpr (DK) d_scores = d_exact;
                 };
                 if (is_plain) dkv.take_plain(exact, d_exact, statistics), round();
-                else dkv.take(exact, d_exact, statistics, from, seers.is_plain()), round();
+                else dkv.take(exact, d_exact, statistics, from, seers), round();
             };
             dkv.k_sums.pin(), dkv.v_sums.pin();
             step(true);

@@ -24,15 +24,22 @@ template <Mask MASK> constexpr f32 SCORE_UNIT = MASK == Mask::Numbers ? LOG2_E /
 
 INLINE f32 ex2(f32 power) {
     f32 result;
-#ifdef NOEXP
-    return power * 1e-3f;
-#endif
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(power));
     return result;
 }
 
 template <Mask MASK> INLINE f32 weight(f32 score, f32 largest) {
     return ex2(MASK == Mask::Numbers ? (score - largest) * 2 : score - largest);
+}
+
+// A score is kept as an unscaled part and a positive factor, which one FMA applies as it subtracts the
+// row's largest score. That one is rounded, so where it is too large for this, the others must be too.
+template <Mask MASK> INLINE bool needs_rounded_scores(f32 largest) {
+    return fabsf(largest) >= 1024 * SCORE_UNIT<MASK>;
+}
+
+template <Mask MASK> INLINE f32 weight(f32 unscaled, f32 factor, f32 largest) {
+    return weight<MASK>(fmaf(unscaled, factor, -largest), 0);
 }
 
 // An array over batch, heads, positions and one more axis.
@@ -118,6 +125,30 @@ template <bool WARP_ONLY, class M> INLINE Span span_of_mask(const M* row, i64 st
     span.origin = span.end > 0 ? span.first : 0;
     return span;
 }
+
+// The factor of a call's scores. Usually their unscaled part is q . k. Where the scale is not positive, or
+// a mask adds numbers, that part takes the scale's sign and exponent, which changes no weight's bits.
+template <Mask MASK> struct Scaling {
+    f32 factor, exponent;
+    bool is_split;
+
+    INLINE Scaling(f32 scale, Span span) : factor(scale * SCORE_UNIT<MASK>) {
+        is_split = !(factor > 0) || MASK == Mask::Numbers && span.has_numbers;
+        exponent = factor != factor ? factor : from_bits<f32>(to_bits(factor) & 0xff800000);
+        if (is_split) factor = from_bits<f32>(to_bits(factor) & 0x007fffff | to_bits(1.0f));
+    }
+
+    template <int N> INLINE void prepare(Fragment<N>& products) const {
+        if (is_split) products.each([&](f32& product, int, int) { product *= exponent; });
+    }
+
+    // An unscaled score with a mask's element applied. Minus infinity hides even one that is not finite.
+    template <class M> INLINE f32 masked(f32 score, M given) const {
+        if constexpr (MASK == Mask::Numbers)
+            score = fmaf(widen(given), __fdividef(SCORE_UNIT<MASK>, factor), score);
+        return hides(given) ? hidden() : score;
+    }
+};
 
 struct Query {
     i64 head;
@@ -205,11 +236,8 @@ template <class T, Mask MASK> struct Attention {
         return in_window(mask_span(query), query.position, query.position);
     }
 
-    // A score with the mask's element applied. Minus infinity hides even one that is not finite.
-    INLINE f32 masked(f32 score, const MaskElement* row, int key) const {
-        const MaskElement given = row[min(key, keys - 1) * mask.last_stride];
-        if constexpr (MASK == Mask::Numbers) score = fmaf(widen(given), SCORE_UNIT<MASK>, score);
-        return hides(given) ? hidden() : score;
+    INLINE MaskElement mask_at(Query query, int key) const {
+        return row_of(mask, query)[min(key, keys - 1) * mask.last_stride];
     }
 
     // Starts to fill a tile with the keys or the values from `key` on, if `span` reaches it. Those
@@ -322,30 +350,32 @@ template <class T, Mask MASK, int ROWS, int LIVE = 2> struct QueryRows {
 
     INLINE bool is_in(Span pass, int i) const { return exists(i) && spans[i].origin == pass.origin; }
 
-    // Masks q . k, for the keys from `key` on. Returns the positive factor that then makes them scores.
-    // It calls `after_masking` unless it sees at once that none is hidden.
+    // Turns q . k into unscaled scores, for the keys from `key` on. It calls `after_masking` unless it
+    // sees at once that none is hidden.
     template <int N, class After>
-    INLINE f32 score(Fragment<N>& scores, Span pass, int key, After after_masking) const {
-        const f32 factor = a.scale * SCORE_UNIT<MASK>;
+    INLINE void score(Fragment<N>& scores, Span pass, int key, After after_masking) const {
+        const Scaling<MASK> scaling(a.scale, pass);
         const bool reads_mask = MASK != Mask::None && !pass.is_plain();
-        if (!reads_mask & factor > 0 & spans[0].holds(key, N) & spans[LIVE - 1].holds(key, N)) return factor;
-        scores.each([&](f32& score, int, int) { score *= factor; });
+        const bool sees_all = spans[0].holds(key, N) & spans[LIVE - 1].holds(key, N);
+        if (sees_all & !reads_mask & !scaling.is_split) return;
+        scaling.prepare(scores);
         UNROLL for (int i = 0; i < LIVE; ++i) {
             if (reads_mask) {
-                const auto* given = a.row_of(a.mask, query(i));
-                UNROLL for (int j = 0; j < scores.COLUMNS; ++j)
-                    scores.at(i, j) = a.masked(scores.at(i, j), given, key + scores.column(j));
+                const Query own = query(i);
+                UNROLL for (int j = 0; j < scores.COLUMNS; ++j) {
+                    f32& score = scores.at(i, j);
+                    score = scaling.masked(score, a.mask_at(own, key + scores.column(j)));
+                }
             }
             const u32 seen = columns_before(spans[i].end - key) & ~columns_before(spans[i].first - key);
             UNROLL for (int j = 0; j < scores.COLUMNS; ++j)
                 scores.at(i, j) = seen & 1u << j ? scores.at(i, j) : hidden();
         }
         after_masking();
-        return 1;
     }
 
-    template <int N> INLINE f32 score(Fragment<N>& scores, Span pass, int key) const {
-        return score(scores, pass, key, [] {});
+    template <int N> INLINE void score(Fragment<N>& scores, Span pass, int key) const {
+        score(scores, pass, key, [] {});
     }
 
     // A bit for each of a thread's columns of a `Fragment`, up to 32, that comes before `end`.
@@ -375,36 +405,47 @@ INLINE f32 quad_max(f32 x) {
 // only the thread's own columns. A tile that is all hidden changes no bit.
 template <Mask MASK, int LIVE = 2> struct Softmax {
     f32 largest[2] = {FLOOR, FLOOR}, total[2] = {};
-    // What the last tile has multiplied the earlier weights by.
-    f32 factors[2];
+    // For the current tile: the factor of each row's scores, and what its earlier weights shrink by.
+    f32 factors[2], decays[2];
 
-    // Turns scores, once they are multiplied by `factor`, into weights. Rounding keeps their order, so the
-    // largest is found first, and the multiplications fill the gaps between the slow `ex2`s.
-    template <int N> INLINE void weigh(Fragment<N>& scores, f32 factor) {
-        f32 tops[LIVE];
+    // Takes in a tile's largest scores.
+    template <int N> INLINE void survey(Fragment<N>& scores, Scaling<MASK> scaling) {
+        bool rounds_any = false;
         UNROLL for (int i = 0; i < LIVE; ++i) {
             f32 two[2] = {scores.at(i, 0), scores.at(i, 1)};
             UNROLL for (int j = 2; j < scores.COLUMNS; ++j) two[j % 2] = fmaxf(two[j % 2], scores.at(i, j));
-            tops[i] = fmaxf(largest[i], quad_max(fmaxf(two[0], two[1])) * factor);
+            const f32 top = fmaxf(largest[i], quad_max(fmaxf(two[0], two[1])) * scaling.factor);
+            decays[i] = weight<MASK>(largest[i], top), largest[i] = top, factors[i] = scaling.factor;
+            rounds_any |= needs_rounded_scores<MASK>(top);
         }
+        if (!rounds_any) return;
         UNROLL for (int i = 0; i < LIVE; ++i) {
-            f32 added[2] = {};
-            factors[i] = weight<MASK>(largest[i], tops[i]);
-            UNROLL for (int j = 0; j < scores.COLUMNS; ++j) {
-#ifdef FUSED
-                const f32 each = scores.at(i, j) = weight<MASK>(fmaf(scores.at(i, j), factor, -tops[i]), 0);
-#else
-                const f32 each = scores.at(i, j) = weight<MASK>(scores.at(i, j) * factor, tops[i]);
-#endif
-                added[j % 2] = j < 2 ? each : added[j % 2] + each;
-            }
-            largest[i] = tops[i], total[i] = fmaf(total[i], factors[i], added[0] + added[1]);
+            const bool rounds = needs_rounded_scores<MASK>(largest[i]);
+            UNROLL for (int j = 0; j < scores.COLUMNS; ++j) scores.at(i, j) *= rounds ? scaling.factor : 1;
+            if (rounds) factors[i] = 1;
         }
     }
 
-    // Rescales the sums that the earlier weights went into.
+    // Then turns its scores into weights.
+    template <int N> INLINE void weigh(Fragment<N>& scores) {
+        UNROLL for (int i = 0; i < LIVE; ++i) {
+            f32 added[2] = {};
+            UNROLL for (int j = 0; j < scores.COLUMNS; ++j) {
+                const f32 each = scores.at(i, j) = weight<MASK>(scores.at(i, j), factors[i], largest[i]);
+                added[j % 2] = j < 2 ? each : added[j % 2] + each;
+            }
+            total[i] = fmaf(total[i], decays[i], added[0] + added[1]);
+        }
+    }
+
+    // And rescales the sums that the earlier weights went into.
     template <int C> INLINE void rescale(Fragment<C>& sums) const {
         UNROLL for (int i = 0; i < LIVE; ++i)
-            UNROLL for (int j = 0; j < sums.COLUMNS; ++j) sums.at(i, j) *= factors[i];
+            UNROLL for (int j = 0; j < sums.COLUMNS; ++j) sums.at(i, j) *= decays[i];
+    }
+
+    template <int N, int C>
+    INLINE void take(Fragment<N>& scores, Scaling<MASK> scaling, Fragment<C>& sums) {
+        survey(scores, scaling), weigh(scores), rescale(sums);
     }
 };

@@ -24,11 +24,13 @@ template <class T, int ROWS, int W> struct SwizzledTile {
 
 #define WGMMA_OF(type, before_32, before_64, use, after_32, after_64, ...) \
     if constexpr (WIDTH == 64) \
-        asm volatile("{ .reg .pred adds; " before_32 "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type \
+        asm volatile("{ .reg .pred adds; " before_32 \
+                     "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type \
                      " {" SUMS_32 "}, " after_32 "; }" \
                      : SIXTEEN_SUMS(use, c), SIXTEEN_SUMS(use, c + 4) : __VA_ARGS__); \
     else \
-        asm volatile("{ .reg .pred adds; " before_64 "wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type \
+        asm volatile("{ .reg .pred adds; " before_64 \
+                     "wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type \
                      " {" SUMS_64 "}, " after_64 "; }" \
                      : SIXTEEN_SUMS(use, c), SIXTEEN_SUMS(use, c + 4), SIXTEEN_SUMS(use, c + 8), \
                        SIXTEEN_SUMS(use, c + 12) : __VA_ARGS__)

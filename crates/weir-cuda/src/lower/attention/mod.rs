@@ -113,11 +113,7 @@ impl Widths {
         tiling
     }
 
-    fn shared_bytes(
-        self,
-        pass: AttentionPass,
-        Tiling { warps, streamed }: Tiling,
-    ) -> usize {
+    fn shared_bytes(self, pass: AttentionPass, Tiling { warps, streamed }: Tiling) -> usize {
         let [key, value] = self.row_bytes();
         let buffers = if self.gpu.has_bfloat16_mma() { 2 } else { 1 };
         let (kept, each) = match pass {

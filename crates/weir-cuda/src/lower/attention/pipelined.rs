@@ -83,11 +83,13 @@ impl Lowering<'_> {
     ) {
         let AttentionCall { it, widths, .. } = *call;
         let [d, e] = widths.dims;
-        let gradients = |arguments: &mut Arguments| add_gradients(arguments, it, backward, statistics);
+        let gradients =
+            |arguments: &mut Arguments| add_gradients(arguments, it, backward, statistics);
         let taken = self.job_counters(call, &[it.lengths.rows(), it.lengths.keys]);
 
-        let pipeline @ Pipeline { streamed, jobs, slots, .. } =
-            Pipeline::new(widths, d + e, if d.max(e) <= 128 { 128 } else { 64 }, 0, 0);
+        // Two products of 128 columns leave no registers for wide heads, or for a mask.
+        let streamed = if d.max(e) <= 128 && it.mask.is_none() { 128 } else { 64 };
+        let pipeline @ Pipeline { jobs, slots, .. } = Pipeline::new(widths, d + e, streamed, 0, 0);
         let rest = format_args!("{streamed}, {jobs}, {slots}");
         let instance = call.instance("pipelined_attention_dq", rest);
         self.launch_pipeline(call, instance, &pipeline, None, taken, gradients);
