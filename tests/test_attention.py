@@ -112,6 +112,7 @@ class Case:
             return each.reshape(self.batch, self.groups, sharers, *each.shape[2:]).sum(2)
 
         of_sinks = -(sunk / total * mean).sum((0, 2, 3))
+        self.of_scores = pulls / scale
         return [out, pulls @ k, by_group(pulls, q), by_group(weights, cotangent), of_sinks]
 
 
@@ -366,6 +367,45 @@ def test_empty_operands(lengths):
     q, k = mx.ones((batch, 2, queries, 8)), mx.ones((batch, 1, keys, 8))
     assert_close(attention(q, k, k, scale=1), np.zeros(q.shape), 0)
     assert_close(mx.grad(lambda q: attention(q, k, k, scale=1).sum())(q), np.zeros(q.shape), 0)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(49, 49, width=32, value_width=32, dtype="bfloat16", mask="numbers"),
+        Case(70, 210, heads=4, dtype="float16", mask="numbers", window=90, sinks=True),
+        Case(33, 70, width=256, value_width=132, mask="numbers"),
+    ],
+    ids=str,
+)
+def test_gradients_with_a_learned_mask(case, rng):
+    *arrays, cotangent = case.draw(rng)
+    expected = [*case.reference(*map(wide, [*arrays, cotangent]))[1:], case.of_scores.sum(0)]
+
+    def attend(*arrays):
+        case.given = arrays[4]
+        return case.attend(*arrays[:4])
+
+    gradients = mx.vjp(attend, [*arrays, case.given], [cotangent])[1]
+    for got, want in zip(gradients, expected, strict=True):
+        assert_close(got, want, TOLERANCES[case.dtype])
+
+
+def test_a_learned_masks_gradient_has_derivatives_and_batches(rng):
+    q, k, v, _, cotangent = Case(5, 7).draw(rng)
+    masks = mx.array(rng.standard_normal((2, 5, 7)), mx.float32)
+
+    def slope(attend):
+        return mx.grad(lambda mask: (attend(mask) * cotangent).sum())
+
+    fused = slope(lambda mask: attention(q, k, v, scale=0.1, mask=mask))
+    plain = slope(lambda mask: mx.softmax(0.1 * q @ k.swapaxes(2, 3) + mask, -1) @ v)
+    for transform in [
+        lambda f: mx.vmap(f)(masks),
+        lambda f: mx.jvp(f, [masks[0]], [masks[1]])[1][0],
+        lambda f: mx.vjp(f, [masks[0]], [masks[1]])[1][0],
+    ]:
+        assert_close(transform(fused), wide(transform(plain)), 1e-4)
 
 
 def test_gradient_of_a_mask(rng):

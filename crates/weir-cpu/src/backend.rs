@@ -38,6 +38,7 @@ pub fn open() -> Result<Box<dyn Backend>> {
             concurrent_kernels: false,
             sort_pass_per_byte: false,
             gather_in_scatter: true,
+            attention_mask_gradient: false,
             shared_scatter_sort: false,
             takes_epilogue: None,
             row_tiling: None,

@@ -16,6 +16,8 @@ pub struct Scoring {
     pub window_left: usize,
     pub has_mask: bool,
     pub has_sinks: bool,
+    /// Whether the backward pass also gives [`Backward::mask_gradient`].
+    pub has_mask_gradient: bool,
 }
 
 /// The lengths of `q[batch, heads, queries, head_dim]`, `k[batch, kv_heads, keys, head_dim]` and
@@ -57,6 +59,10 @@ impl Lengths {
 
     pub fn result_shape(self) -> [usize; 4] {
         [self.batch, self.heads, self.queries, self.value_dim]
+    }
+
+    pub fn scores_shape(self) -> [usize; 4] {
+        [self.batch, self.heads, self.queries, self.keys]
     }
 
     /// The shapes of the gradients of the queries, the keys and the values, and of each query's share
@@ -105,6 +111,8 @@ pub struct Backward {
     pub cotangent: Access,
     /// See [`Lengths::gradients`].
     pub gradients: [Access; 4],
+    /// The gradient of each score, contiguous. Only for [`crate::Target::attention_mask_gradient`].
+    pub mask_gradient: Option<Access>,
 }
 
 impl Attention {

@@ -90,7 +90,8 @@ pub enum Prim {
     /// [`crate::attention::Attention`]. Its scalar is how many of the keys are in use.
     Attention(crate::attention::Scoring),
     /// Inputs: those of `Attention`, its result and a cotangent. It is a tuple of
-    /// [`crate::attention::Lengths::gradients`]. Without sinks, the last one is unset.
+    /// [`crate::attention::Lengths::gradients`]. Without sinks, the last one is unset. A mask's
+    /// gradient comes before that one.
     AttentionGradients(crate::attention::Scoring),
     /// Inputs: the two arrays other than the result, in one real floating-point dtype.
     Convolve(Box<Convolution>),

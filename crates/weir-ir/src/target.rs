@@ -28,6 +28,8 @@ pub struct Target {
     pub takes_epilogue: Option<fn(&WithEpilogue) -> bool>,
     /// Without it, products are never tiled.
     pub row_tiling: Option<RowTiling>,
+    /// Whether it gives [`crate::attention::Backward::mask_gradient`].
+    pub attention_mask_gradient: bool,
     /// The largest `head_dim` and `value_dim` that its attention kernel takes.
     pub max_attention_head_dim: usize,
     /// The most keys, and the most [`crate::attention::Lengths::rows`], that it takes.

@@ -94,6 +94,7 @@ impl Adapter {
                 concurrent_kernels: false,
                 sort_pass_per_byte: false,
                 gather_in_scatter: false,
+                attention_mask_gradient: false,
                 shared_scatter_sort: false,
                 takes_epilogue: None,
                 row_tiling: None,

@@ -125,6 +125,7 @@ fn attention(length: usize, has_backward: bool) -> Kernel {
             window_left: 8,
             has_mask: true,
             has_sinks: true,
+            has_mask_gradient: false,
         },
         lengths: Lengths::of(&shape, &shape, &shape),
         used_keys: 2,
@@ -134,7 +135,11 @@ fn attention(length: usize, has_backward: bool) -> Kernel {
         mask: Some(of(DType::Bool)),
         sinks: Some(of(DType::F32)),
         out,
-        backward: has_backward.then(|| Backward { cotangent, gradients: [DType::F32; 4].map(of) }),
+        backward: has_backward.then(|| Backward {
+            mask_gradient: None,
+            cotangent,
+            gradients: [DType::F32; 4].map(of),
+        }),
     }))
 }
 

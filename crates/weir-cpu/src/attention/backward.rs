@@ -127,7 +127,7 @@ impl<E: Real> FlashBackward<E> {
         [key_sums, value_sums]: [Block; 2],
     ) {
         let (op, Attention { q, k, v, out, lengths, .. }) = (&self.op, &self.op.kernel);
-        let Backward { cotangent, gradients } = self.backward();
+        let Backward { cotangent, gradients, .. } = self.backward();
         let BackwardBuffers {
             queries,
             cotangents,

@@ -76,6 +76,7 @@ impl Device {
                     concurrent_kernels: true,
                     sort_pass_per_byte: true,
                     gather_in_scatter: true,
+                    attention_mask_gradient: crate::lower::x("MASK", 1) == 1,
                     shared_scatter_sort: true,
                     takes_epilogue: (gpu.abilities.has_wgmma()
                         && crate::lower::x("EPILOGUE", 1) == 1)

@@ -43,11 +43,15 @@ impl Lowering<'_> {
     /// Zeros in the workspace.
     pub(super) fn zeros(&mut self, count: usize, dtype: DType) -> Arg {
         let to = self.temporary(count * dtype.size());
+        self.fill_with_zeros(to, count, dtype);
+        to
+    }
+
+    pub(super) fn fill_with_zeros(&mut self, to: Arg, count: usize, dtype: DType) {
         let mut builder = Builder::new([count][..].into(), 0..0);
         let zero = builder.push(Op::Scalar(self.constant(0)), dtype, Level::Uniform);
         builder.store(zero, to, contiguous_strides(&[count]), Level::Element);
         self.fused(builder.0);
-        to
     }
 }
 

@@ -20,6 +20,7 @@ fn attend(case: &mut Case, lengths: Lengths, dtype: DType, mask: Option<DType>) 
             window_left: FAR,
             has_mask,
             has_sinks: true,
+            has_mask_gradient: false,
         },
         lengths,
         used_keys: case.scalar(keys as u64),
@@ -36,8 +37,10 @@ fn attend(case: &mut Case, lengths: Lengths, dtype: DType, mask: Option<DType>) 
     }
     let cotangent = case.input(&lengths.result_shape(), dtype, Fill::Plain);
     let gradients = shapes.map(|shape| case.output("gradient", &shape, dtype, tolerance));
-    let backward =
-        Attention { backward: Some(Backward { cotangent, gradients }), ..forward.clone() };
+    let backward = Attention {
+        backward: Some(Backward { mask_gradient: None, cotangent, gradients }),
+        ..forward.clone()
+    };
     case.kernels.extend([forward, backward].map(|kernel| Kernel::Attention(Box::new(kernel))));
 }
 

@@ -23,7 +23,12 @@ impl Builder {
             let [out, cotangent] = [out, cotangent].map(|view| self.feature_rows(view, &mut reads));
             let results = lengths.gradients().map(|shape| self.output_by_position(shape, q.dtype));
             let gradients = results.each_ref().map(|result| self.access(result));
-            (results.to_vec(), out, Some(Backward { cotangent, gradients }))
+            let mut results = results.to_vec();
+            let mask_gradient = scoring.has_mask_gradient.then(|| {
+                results.insert(3, self.output(&lengths.scores_shape(), q.dtype).0);
+                self.access(&results[3])
+            });
+            (results, out, Some(Backward { cotangent, gradients, mask_gradient }))
         } else {
             let result = self.output_by_position(lengths.result_shape(), q.dtype);
             (vec![result.clone()], self.access(&result), None)

@@ -25,6 +25,7 @@ const GPU: Target = Target {
     concurrent_kernels: true,
     sort_pass_per_byte: true,
     gather_in_scatter: true,
+    attention_mask_gradient: true,
     shared_scatter_sort: true,
     takes_epilogue: None,
     row_tiling: None,

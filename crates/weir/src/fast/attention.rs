@@ -156,6 +156,7 @@ pub fn scaled_dot_product_attention(
         window_left: options.window.map_or(FAR, |window| window.min(FAR)),
         has_mask: matches!(options.mask, Mask::Array(_)),
         has_sinks: options.sinks.is_some(),
+        has_mask_gradient: false,
     };
     match has_kernel(&inputs[0], k, v) {
         true => bind_all(Attend(scoring), &inputs),

@@ -1,7 +1,7 @@
 //! Attention and its gradients as kernels, which never hold all the scores.
 //!
 //! What the kernels do not give is derived from the composed form: forward derivatives, those of
-//! higher order, and the gradient of a mask.
+//! higher order, and on some devices the gradient of a mask.
 
 use super::{Cotangents, batch_length, bind_all, spread_batch};
 use crate::fast::attention::composed;
@@ -132,14 +132,17 @@ impl Primitive for Attend {
     fn vjp(&self, saved: &Saved, cotangent: &Array, wanted: &[bool]) -> Cotangents {
         let has_kernel =
             cotangent.dtype() != DType::F64 || device::target_has(|target| target.is_host);
-        if !has_kernel || self.0.has_mask && wanted[3] {
+        let has_mask_gradient = self.0.has_mask && wanted[3];
+        if !has_kernel || has_mask_gradient && !device::target_has(|it| it.attention_mask_gradient)
+        {
             let all = self.composed_vjp(saved.inputs, cotangent)?;
             return Ok(all.into_iter().map(Some).collect());
         }
         let inputs = saved.inputs.iter().chain([saved.output, cotangent]);
         let mut gradients = vec![None; wanted.len()];
-        let places = [0, 1, 2, wanted.len() - 1];
-        for (gradient, index) in bind_tuple(Gradients(self.0), inputs)?.into_iter().zip(places) {
+        let places = (0..3 + usize::from(has_mask_gradient)).chain([wanted.len() - 1]);
+        let primitive = Gradients(Scoring { has_mask_gradient, ..self.0 });
+        for (gradient, index) in bind_tuple(primitive, inputs)?.into_iter().zip(places) {
             gradients[index] = Some(gradient);
         }
         Ok(gradients)
@@ -166,8 +169,11 @@ impl Gradients {
         if let Some(sinks) = primals.last_mut().filter(|_| self.0.has_sinks) {
             *sinks = ops::broadcast_to(sinks, &lengths(inputs).gradients()[3])?;
         }
+        if self.0.has_mask_gradient {
+            primals[3] = ops::broadcast_to(&primals[3], &lengths(inputs).scores_shape())?;
+        }
         let mut gradients = Attend(self.0).composed_vjp(&primals, cotangent)?;
-        if self.0.has_mask {
+        if self.0.has_mask && !self.0.has_mask_gradient {
             gradients.remove(3);
         }
         Ok(gradients)
@@ -177,7 +183,9 @@ impl Gradients {
 impl TuplePrimitive for Gradients {
     fn lower(&self, inputs: &[&Array]) -> Result<Vec<Array>> {
         let lengths = Lengths::of(inputs[0].shape(), inputs[1].shape(), inputs[2].shape());
-        let shapes = lengths.gradients().into_iter().take(3 + usize::from(self.0.has_sinks));
+        let [q, k, v, sinks] = lengths.gradients();
+        let mask = self.0.has_mask_gradient.then_some(lengths.scores_shape());
+        let shapes = [q, k, v].into_iter().chain(mask).chain(self.0.has_sinks.then_some(sinks));
         let results = shapes.map(|shape| (Shape::from(shape), inputs[0].dtype())).collect();
         Array::record_tuple(
             Prim::AttentionGradients(self.0),

@@ -62,7 +62,7 @@ impl Primitive for MatMul {
         each_wanted(wanted, |index| match index {
             0 => self.scaled(cotangent, &hermitian(b)?, saved.is_transpose[0]),
             1 => self.scaled(&hermitian(a)?, cotangent, saved.is_transpose[1]),
-            _ if self.beta == 1.0 && is_wide_bias(&saved.inputs) => {
+            _ if self.beta == 1.0 && is_wide_bias(saved.inputs) => {
                 let ones = ops::ones(&[a.shape()[0], 1], cotangent.dtype())?;
                 ops::reshape_to(
                     &matmul(&matrix_transpose(cotangent)?, &ones)?,

@@ -245,6 +245,15 @@ template <class T, Mask MASK, int D, int E, bool DK, bool DV> struct KeyGradient
         }
     }
 
+    // Into a contiguous [batch, heads, queries, keys].
+    template <int N> INLINE void store_scores(T* to, Fragment<N>& d_scores, Query first) const {
+        to += ((a.batch * a.kv_heads * a.gqa_ratio + first.head) * a.queries + first.position) * a.keys + key;
+        d_scores.each([&](f32& each, int i, int j) {
+            const int query = d_scores.column(j), own = d_scores.row(i);
+            if (first.position + query < a.queries && key + own < a.keys) to[(i64)query * a.keys + own] = narrow<T>(each);
+        });
+    }
+
     INLINE void store(const Gradients<T>& g) {
         UNROLL for (int i = 0; i < 2; ++i) {
             const int position = key + k_sums.row(i);
@@ -258,8 +267,8 @@ template <class T, Mask MASK, int D, int E, bool DK, bool DV> struct KeyGradient
 
 // A block keeps keys and values, and streams the queries of each head that shares them. So the
 // heads of a GQA group are summed in float32, and rounded once. Where registers do not hold the sums
-// of both dk and dv, each has a launch of its own.
-template <class T, Mask MASK, int D, int E, int N, int WARPS, bool DK, bool DV>
+// of both dk and dv, each has a launch of its own. With D_MASK it also stores the scores' gradients.
+template <class T, Mask MASK, int D, int E, int N, int WARPS, bool DK, bool DV, bool D_MASK>
 INLINE void flash_attention_dkv(Args in) {
     typedef Tiling<T, D, E, WARPS> Tiles;
     constexpr int BLOCK = Tiles::BLOCK, ROWS = Tiles::ROWS;
@@ -267,6 +276,7 @@ INLINE void flash_attention_dkv(Args in) {
     const Gradients<T> g(in);
     a.find_common_span();
 
+    T* const mask_gradient = D_MASK ? in.address<T>() : nullptr;
     const int first_key = a.block * ROWS, warp_row = 16 * warp();
     const typename Tiles::Keys q_tiles{(T*)dynamic_shared}, k_tile = q_tiles.from_row(BUFFERS * N);
     const typename Tiles::Values cotangents{k_tile.from_row(ROWS).start};
@@ -311,6 +321,7 @@ INLINE void flash_attention_dkv(Args in) {
             if (is_unmasked && dkv.template are_precise<N>(statistics + stage))
                 dkv.take_plain(weights, d_scores, statistics + stage);
             else dkv.take(weights, d_scores, statistics + stage, first, seers);
+            if constexpr (D_MASK) dkv.store_scores(mask_gradient, d_scores, first);
             if constexpr (DV) gemm_nn_accumulate(dkv.v_sums, Weights<T, N>(weights), cotangent_tile);
             if constexpr (DK) gemm_nn_accumulate(dkv.k_sums, Weights<T, N>(d_scores), q_tile);
         });

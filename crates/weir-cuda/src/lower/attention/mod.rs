@@ -309,13 +309,19 @@ impl Lowering<'_> {
     ) {
         let Lengths { batch, heads, queries, keys, .. } = it.lengths;
         let statistics = self.temporary(batch * heads * queries * RECORD_BYTES);
-        if widths.uses_wgmma() {
-            return self.pipelined_gradients(call, backward, statistics);
+        match &backward.mask_gradient {
+            // The kernel skips the tiles that no query sees.
+            Some(to) => self.fill_with_zeros(to.address, batch * heads * queries * keys, to.dtype),
+            None if widths.uses_wgmma() => {
+                return self.pipelined_gradients(call, backward, statistics);
+            }
+            None => {}
         }
         let mut launch = |pass, name, kept: usize, results: &str| {
             let tiling @ Tiling { warps, streamed } = widths.tiling(pass);
             let (grid, mut arguments) = call.grid(kept.div_ceil(16 * warps), warps);
             add_gradients(&mut arguments, it, backward, statistics);
+            backward.mask_gradient.iter().for_each(|to| _ = arguments.arg(to.address));
             let instance = call.instance(name, format_args!("{streamed}, {warps}{results}"));
             let (body, bytes) =
                 (Body::Template(File::Attention, instance), widths.shared_bytes(pass, tiling));
@@ -323,7 +329,13 @@ impl Lowering<'_> {
         };
         launch(AttentionPass::Dq, "flash_attention_dq", it.lengths.rows(), "");
         for [dk, dv] in widths.dk_and_dv() {
-            launch(AttentionPass::Dkv, "flash_attention_dkv", keys, &format!(", {dk}, {dv}"));
+            let d_mask = *dk && backward.mask_gradient.is_some();
+            launch(
+                AttentionPass::Dkv,
+                "flash_attention_dkv",
+                keys,
+                &format!(", {dk}, {dv}, {d_mask}"),
+            );
         }
     }
 
