@@ -77,6 +77,7 @@ bench: build $(VENV)/bench.installed
 		gpt_train resnet_train gelu_softmax
 	$(BIN)/python benchmarks/run.py --device $(or $(DEVICE),cpu) --suite models
 	$(BIN)/python benchmarks/run.py --device $(or $(DEVICE),cpu) --suite loops
+	$(BIN)/python benchmarks/lengths.py --device $(or $(DEVICE),cpu)
 	$(BIN)/python benchmarks/level.py --device $(or $(DEVICE),cpu)
 	$(BIN)/python benchmarks/sweep.py --device $(or $(DEVICE),cpu)
 	$(BIN)/python benchmarks/budget.py --device $(or $(DEVICE),cpu)

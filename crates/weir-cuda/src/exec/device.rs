@@ -76,15 +76,12 @@ impl Device {
                     concurrent_kernels: true,
                     sort_pass_per_byte: true,
                     gather_in_scatter: true,
-                    attention_mask_gradient: crate::lower::x("MASK", 1) == 1,
+                    attention_mask_gradient: true,
                     shared_scatter_sort: true,
-                    takes_epilogue: (gpu.abilities.has_wgmma()
-                        && crate::lower::x("EPILOGUE", 1) == 1)
-                        .then_some(takes_epilogue),
+                    takes_epilogue: gpu.abilities.has_wgmma().then_some(takes_epilogue),
                     // Tiles cost a few percent of the products' time, so small logits stay whole.
                     row_tiling: Some(weir_ir::RowTiling {
-                        min_bytes: (1usize << (gpu.memory()? / 64).ilog2().min(30))
-                            * crate::lower::x("WHOLE", 1),
+                        min_bytes: 1 << (gpu.memory()? / 64).ilog2().min(30),
                         rows: 2048,
                     }),
                     // Attention keeps whole rows of sums in registers, and counts positions in 32 bits.

@@ -17,7 +17,7 @@ const MIN_SPECIALIZED: usize = 1 << 20;
 
 /// Whether it is large, no vector is cut short, and an operand's vectors are all aligned alike.
 fn has_whole_vectors(LoopNest { fused, lanes, .. }: &mut LoopNest) -> bool {
-    let is_large = fused.extent().elements() >= super::x("WHOLE_MIN", MIN_SPECIALIZED);
+    let is_large = fused.extent().elements() >= MIN_SPECIALIZED;
     let is_even = |strides: &&mut Strides| match strides.split_last() {
         Some((1, others)) => {
             others.iter().all(|stride| stride.unsigned_abs().is_multiple_of(*lanes))

@@ -3,7 +3,7 @@
 //! cuDNN sums in an order of its own. So a convolution that suits this kernel takes it with or without
 //! an epilogue, and in every batch.
 
-use super::{DEPTH, Left, Operands, Tile, x};
+use super::{DEPTH, Left, Operands, Tile};
 use crate::lower::tensor_map::{self, Im2col, TensorMap};
 use weir_ir::convolution::{Axis, Convolution, Convolve, Role};
 
@@ -36,7 +36,6 @@ pub fn suits(&Convolve { ref convolution, dtype, .. }: &Convolve) -> bool {
             && corners(*axis).iter().all(|&corner| i8::try_from(corner).is_ok())
     };
     dtype.size() == 2
-        && x("CONV", 1) == 1
         && convolution.result != Role::Weights
         && convolution.groups == 1
         && convolution.rank <= 2

@@ -1,6 +1,6 @@
 //! Dense matmuls as `gemm_wgmma` takes them.
 
-use super::{DEPTH, Left, Operands, Tile, x};
+use super::{DEPTH, Left, Operands, Tile};
 use crate::lower::matmul::{ONE, matrix_strides, split_k};
 use crate::lower::tensor_map::TensorMap;
 use weir_ir::kernel::{Addend, MatMul};
@@ -22,7 +22,7 @@ pub(super) fn suits(matmul: &MatMul) -> bool {
         && [a_m, b_k.max(b_n)].iter().all(|&stride| TensorMap::takes_stride(stride, a.dtype))
         && m.min(n).min(k) >= 64
         && m.max(n).max(k) < 1 << 30
-        && (x("MIN", MIN_ELEMENTS)..1 << 40).contains(&(m * n))
+        && (MIN_ELEMENTS..1 << 40).contains(&(m * n))
         && n.is_multiple_of(8)
         && k.is_multiple_of(16)
         && split_k(matmul).is_none()

@@ -42,7 +42,7 @@ impl Tile {
             (m.div_ceil(rows) * n.div_ceil(columns)).div_ceil(multiprocessors) * time
         };
         let (rows, columns, _) = TILES.into_iter().min_by_key(time).unwrap_or(TILES[0]);
-        Tile { rows: x("ROWS", rows), columns: x("COLUMNS", columns) }
+        Tile { rows, columns }
     }
 }
 
