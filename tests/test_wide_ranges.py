@@ -67,7 +67,11 @@ def test_a_badly_scaled_convolution_and_its_gradients(rng):
     def reference(x, w, pull):
         patches = np.stack([x[:, tap : tap + 38] for tap in range(3)], 2)
         of_x = sum(np.pad(pull @ w[:, tap], [(0, 0), (tap, 2 - tap), (0, 0)]) for tap in range(3))
-        return np.einsum("bptc,ftc->bpf", patches, w), of_x, np.einsum("bptc,bpf->ftc", patches, pull)
+        return (
+            np.einsum("bptc,ftc->bpf", patches, w),
+            of_x,
+            np.einsum("bptc,bpf->ftc", patches, pull),
+        )
 
     outputs, gradients = mx.vjp(mx.conv1d, [x, w], [pull])
     exact = [wide(array) for array in (x, w, pull)]

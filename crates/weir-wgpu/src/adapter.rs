@@ -52,7 +52,8 @@ impl Adapter {
             Err(_) | Ok("" | "adapter") => matrices = self.matrices(),
             Ok("no-matrices") => {}
             Ok("emulated-matrices") => {
-                let lanes = [about.subgroup_min_size, about.subgroup_max_size].map(|it| it as usize);
+                let lanes =
+                    [about.subgroup_min_size, about.subgroup_max_size].map(|it| it as usize);
                 if !self.0.features().contains(SUBGROUPS) || lanes[0] < 8 {
                     return Err(invalid!("Emulated matrices need subgroups of 8 or more threads."));
                 }
@@ -74,8 +75,6 @@ impl Adapter {
             Some(Language::Emulated) => SUBGROUPS,
             Some(_) => MATRICES,
         };
-        if let Ok(v) = std::env::var("WEIR_VALIDATE") { limits.max_compute_workgroup_storage_size = 32768; matrices = Some(if v == "metal" { Matrices { size: 8, lanes: [32, 32], language: Language::Metal } } else { Matrices { size: 16, lanes: [32, 32], language: Language::SpirV } }); } // TEMP
-        features |= self.0.features() & (Features::TIMESTAMP_QUERY | Features::PIPELINE_CACHE); // TEMP
         let offered =
             |feature, size: u32| if features.contains(feature) { size as usize } else { 0 };
         let abilities = Abilities {
@@ -122,6 +121,7 @@ impl Adapter {
                 concurrent_kernels: true,
                 sort_pass_per_byte: false,
                 gather_in_scatter: false,
+                attention_mask_gradient: false,
                 shared_scatter_sort: false,
                 takes_epilogue: None,
                 row_tiling: None,

@@ -96,7 +96,11 @@ impl Backend for Device {
         self.prepare_concurrent(kernels, &[])
     }
 
-    fn prepare_concurrent(&self, kernels: Vec<Kernel>, overlaps: &[bool]) -> Result<Box<dyn Program>> {
+    fn prepare_concurrent(
+        &self,
+        kernels: Vec<Kernel>,
+        overlaps: &[bool],
+    ) -> Result<Box<dyn Program>> {
         let prepare = || Commands::new(self.shared.clone(), kernels, overlaps);
         Ok(Box::new(self.shared.context.guard(prepare)?))
     }

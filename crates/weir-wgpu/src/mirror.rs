@@ -84,7 +84,9 @@ impl Mirror {
         }
         let is_mapped = Arc::new(AtomicBool::new(false));
         let flag = is_mapped.clone();
-        let note = move |outcome: std::result::Result<_, _>| flag.store(outcome.is_ok(), Ordering::Release);
+        let note = move |outcome: std::result::Result<_, _>| {
+            flag.store(outcome.is_ok(), Ordering::Release)
+        };
         encoder.map_buffer_on_submit(&buffer, MapMode::Read, .., note);
         self.copies.push_back(Copy { buffer, is_mapped, results });
         Ok(())
@@ -98,7 +100,8 @@ impl Mirror {
         let holds = |it: &Range<Address>| it.start <= from && from + bytes.len() as u64 <= it.end;
         let found = self.copies.iter().find_map(|copy| {
             let place = copy.results.iter().position(holds)?;
-            let at = place * PLACE_BYTES as usize + (from - copy.results[place].start / 4 * 4) as usize;
+            let at =
+                place * PLACE_BYTES as usize + (from - copy.results[place].start / 4 * 4) as usize;
             let is_mapped = copy.is_mapped.load(Ordering::Acquire);
             Some((is_mapped.then(|| copy.buffer.get_mapped_range(..))?.ok()?, at))
         });

@@ -89,21 +89,7 @@ fn layout(context: &Context, bindings: usize) -> BindGroupLayout {
 fn compile(context: &Context, source: &Source, layout: &BindGroupLayout) -> Result<Pipeline> {
     let is_vulkan = context.device.features().contains(wgpu::Features::PASSTHROUGH_SHADERS);
     let text = source.text(is_vulkan);
-    let words = (is_vulkan && std::env::var("WEIR_VALIDATE").as_deref() != Ok("metal")).then(|| spirv::translate(&text, source.uses_subgroups)).transpose()?;
-    // TEMP {
-    if std::env::var("WEIR_VALIDATE").is_ok() && !source.views.is_empty() {
-        let (module, info) = spirv::parse(&text)?;
-        let words = words.unwrap_or(vec![0; text.len()]);
-        let name = format!("/tmp/wj/spv/{}", words.len());
-        std::fs::write(format!("{name}.wgsl"), &text).unwrap();
-        std::fs::write(format!("{name}.spv"), bytemuck::cast_slice(&words)).unwrap();
-        let options = naga::back::msl::Options { lang_version: (2, 4), ..Default::default() };
-        std::fs::write(format!("{name}.metal"), naga::back::msl::write_string(&module, &info, &options, &Default::default()).unwrap().0).unwrap();
-        let empty = Source { code: "fn run(a: i32, b: i32) {}".into(), parameters: vec!["grid_width".into(), "workgroups".into()], ..Default::default() };
-        return compile(context, &empty, layout).map(|it| Pipeline { source: source.clone(), ..it });
-    }
-    // TEMP }
-    let dump = std::env::var("WEIR_DUMP").ok().map(|dir| (dir, unsafe { context.device.create_pipeline_cache(&wgpu::PipelineCacheDescriptor { label: None, data: None, fallback: true }) }, text.clone())); // TEMP
+    let words = is_vulkan.then(|| spirv::translate(&text, source.uses_subgroups)).transpose()?;
     let compiled = context.attempt(|device| {
         // SAFETY: shaders check the indices and divisors that come from data, and stay within the
         // regions that they declare. Their loops end, and their bindings are those of the layout.
@@ -114,11 +100,13 @@ fn compile(context: &Context, source: &Source, layout: &BindGroupLayout) -> Resu
                         name: "main".into(),
                         workgroup_size: (source.threads() as u32, 1, 1),
                     };
-                    device.create_shader_module_passthrough(wgpu::ShaderModuleDescriptorPassthrough {
-                        entry_points: vec![main].into(),
-                        spirv: Some(words.into()),
-                        ..Default::default()
-                    })
+                    device.create_shader_module_passthrough(
+                        wgpu::ShaderModuleDescriptorPassthrough {
+                            entry_points: vec![main].into(),
+                            spirv: Some(words.into()),
+                            ..Default::default()
+                        },
+                    )
                 }
                 None => device.create_shader_module_trusted(
                     wgpu::ShaderModuleDescriptor {
@@ -143,9 +131,8 @@ fn compile(context: &Context, source: &Source, layout: &BindGroupLayout) -> Resu
                 zero_initialize_workgroup_memory: false,
                 ..Default::default()
             },
-            cache: dump.as_ref().map(|it| &it.1),
+            cache: None,
         })
     })?;
-    if let Some((dir, cache, text)) = dump { let name = format!("{dir}_{}", text.len()); std::fs::write(format!("{name}.bin"), cache.get_data().unwrap_or_default()).unwrap(); std::fs::write(format!("{name}.wgsl"), text).unwrap(); } // TEMP
     Ok(Pipeline { source: source.clone(), compiled, layout: layout.clone() })
 }

@@ -46,7 +46,6 @@ struct Command {
     parameters: Vec<Parameter>,
     regions: Vec<Region>,
     grid: [u32; 2],
-    label: String, // TEMP
 }
 
 /// The arguments of one launch.
@@ -112,15 +111,15 @@ impl Command {
 
 /// Encodes and submits commands from the first on, until their parameters fill a batch. Returns how
 /// many it took.
-fn submit(shared: &Shared, commands: &mut [Command], table: &Table, ends_launch: bool) -> Result<usize> {
+fn submit(
+    shared: &Shared,
+    commands: &mut [Command],
+    table: &Table,
+    ends_launch: bool,
+) -> Result<usize> {
     let (context, blocks) = (&shared.context, &mut *shared.blocks.lock());
     let (mirror, count) = (&mut *shared.mirror.lock(), commands.len());
     let mut encoder = context.device.create_command_encoder(&Default::default());
-    // TEMP {
-    let t0 = std::time::Instant::now();
-    let trace = std::env::var("WEIR_TRACE").ok().map(|path| (path, context.device.create_query_set(&wgpu::QuerySetDescriptor { label: None, ty: wgpu::QueryType::Timestamp, count: 4096 })));
-    let mut labels = Vec::new();
-    // TEMP }
     let mut pass = encoder.begin_compute_pass(&Default::default());
     let (mut numbers, mut slots, mut taken) = (Vec::<u32>::new(), None, 0);
     let (mut spans, mut starts) = (Vec::new(), Vec::new());
@@ -129,14 +128,6 @@ fn submit(shared: &Shared, commands: &mut [Command], table: &Table, ends_launch:
         if offset > BATCH_BYTES {
             break;
         }
-        // TEMP {
-        if let Some((_, query_set)) = &trace {
-            drop(pass);
-            let timestamp_writes = Some(wgpu::ComputePassTimestampWrites { query_set, beginning_of_pass_write_index: Some(2 * taken as u32), end_of_pass_write_index: Some(2 * taken as u32 + 1) });
-            pass = encoder.begin_compute_pass(&wgpu::ComputePassDescriptor { label: None, timestamp_writes });
-            labels.push(command.label.clone());
-        }
-        // TEMP }
         let views = || command.pipeline.source.views.iter().zip(&command.regions);
         spans.clear();
         spans.resize(command.pipeline.source.bindings(), None);
@@ -179,23 +170,6 @@ fn submit(shared: &Shared, commands: &mut [Command], table: &Table, ends_launch:
     if !numbers.is_empty() {
         context.queue.write_buffer(&blocks.parameters, 0, bytemuck::cast_slice(&numbers));
     }
-    // TEMP {
-    if let Some((path, set)) = &trace {
-        use std::io::Write;
-        let resolved = context.buffer(32768, wgpu::BufferUsages::QUERY_RESOLVE | wgpu::BufferUsages::COPY_SRC)?;
-        let read = context.buffer(32768, wgpu::BufferUsages::MAP_READ)?;
-        encoder.resolve_query_set(set, 0..2 * taken as u32, &resolved, 0);
-        encoder.copy_buffer_to_buffer(&resolved, 0, &read, 0, 32768);
-        encoder.map_buffer_on_submit(&read, wgpu::MapMode::Read, .., |_| {});
-        shared.queue.finish(context, shared.queue.submit(context, encoder, slots)?)?;
-        let bytes = read.get_mapped_range(..).unwrap();
-        let times: Vec<u64> = bytes.as_chunks().0.iter().map(|&it| u64::from_le_bytes(it)).collect();
-        let text: String = labels.iter().enumerate().map(|(i, label)| format!("{} {label}\n", times[2 * i + 1].wrapping_sub(times[2 * i]))).collect();
-        std::fs::OpenOptions::new().create(true).append(true).open(path).unwrap().write_all(text.as_bytes()).unwrap();
-        return Ok(taken);
-    }
-    // TEMP }
-    if std::env::var("WEIR_HOST").is_ok() { let t1 = t0.elapsed(); let r = shared.queue.submit(context, encoder, slots).map(|_| taken); eprintln!("submit {taken}: record {t1:?} all {:?} uniform {}", t0.elapsed(), numbers.len()); return r; } // TEMP
     shared.queue.submit(context, encoder, slots).map(|_| taken)
 }
 
@@ -215,7 +189,7 @@ impl Commands {
         let pipelines = shared.pipelines.lock().get(&shared.context, &sources)?;
         let commands = dispatches.into_iter().zip(pipelines).map(|(dispatch, pipeline)| {
             let (parameters, regions) = (dispatch.shader.parameters, dispatch.shader.regions);
-            Command { pipeline, unaligned: None, parameters, regions, grid: dispatch.grid, label: dispatch.label }
+            Command { pipeline, unaligned: None, parameters, regions, grid: dispatch.grid }
         });
         Ok(Commands { shared, commands: commands.collect(), starts, derived, workspace_bytes })
     }
@@ -244,7 +218,10 @@ impl Program for Commands {
         while next < end {
             let commands = &mut self.commands[next..end.min(next + batch)];
             let ends_launch = next + batch >= end;
-            next += self.shared.context.guard(|| submit(&self.shared, commands, &table, ends_launch))?;
+            next += self
+                .shared
+                .context
+                .guard(|| submit(&self.shared, commands, &table, ends_launch))?;
             batch = (2 * batch).min(end);
         }
         Ok(())

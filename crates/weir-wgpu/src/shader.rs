@@ -184,8 +184,7 @@ impl Shader {
 
     pub fn input(&mut self, name: &str, region: Region) {
         self.bind(name, region, false);
-        let view = self.source.views.last_mut().expect("it was just bound");
-        view.is_constant = std::env::var("WEIR_RW").is_err(); // TEMP
+        self.source.views.last_mut().expect("it was just bound").is_constant = true;
     }
 
     pub fn output(&mut self, name: &str, region: Region) {
@@ -217,14 +216,28 @@ impl Shader {
         let halves = ["at, count".to_string(), format!("at + 4 * {step}, count - 4")];
         if has_octets {
             define("eight", "vec4u", &format!("{name}_get8(select(0, at, count > 0))"));
-            define("loose_two", "mat2x4f", &format!("widen_octet_{dtype}({name}_eight(at, count))"));
+            define(
+                "loose_two",
+                "mat2x4f",
+                &format!("widen_octet_{dtype}({name}_eight(at, count))"),
+            );
         } else {
             let [low, high] = &halves;
-            define("loose_two", "mat2x4f", &format!("mat2x4f({name}_loose({low}), {name}_loose({high}))"));
+            define(
+                "loose_two",
+                "mat2x4f",
+                &format!("mat2x4f({name}_loose({low}), {name}_loose({high}))"),
+            );
             if dtype.size() == 2 {
-                let words = format!("select(vec4u(), {name}_bits(at, count), vec4i({count}) > vec4i(0, 1, 2, 3))");
+                let words = format!(
+                    "select(vec4u(), {name}_bits(at, count), vec4i({count}) > vec4i(0, 1, 2, 3))"
+                );
                 define("words", "vec2u", &format!("join_words({words})"));
-                define("eight", "vec4u", &format!("vec4u({name}_words({low}), {name}_words({high}))"));
+                define(
+                    "eight",
+                    "vec4u",
+                    &format!("vec4u({name}_words({low}), {name}_words({high}))"),
+                );
             }
         }
         self.input(name, region);

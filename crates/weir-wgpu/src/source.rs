@@ -20,16 +20,10 @@ pub(crate) use emit;
 /// The text of a template in `wgsl/`.
 macro_rules! wgsl {
     ($name:literal) => {
-        crate::source::overridden($name, include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/src/wgsl/", $name, ".wgsl")))
+        include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/src/wgsl/", $name, ".wgsl"))
     };
 }
 pub(crate) use wgsl;
-
-// TEMP
-pub fn overridden(name: &str, text: &'static str) -> &'static str {
-    let Ok(dirs) = std::env::var("WEIR_WGSL") else { return text };
-    dirs.split(':').find_map(|dir| std::fs::read_to_string(format!("{dir}/{name}.wgsl")).ok()).map_or(text, |it| it.leak())
-}
 
 /// All that a shader's text depends on. Its code defines `run(group, thread)`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]

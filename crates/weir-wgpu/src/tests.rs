@@ -133,6 +133,7 @@ fn attention(dtype: DType, [length, keys, width]: [usize; 3], has_backward: bool
             window_left: 8,
             has_mask: true,
             has_sinks: true,
+            has_mask_gradient: false,
         },
         lengths: Lengths { keys, ..Lengths::of(&shape, &shape, &shape) },
         used_keys: 2,
@@ -142,7 +143,11 @@ fn attention(dtype: DType, [length, keys, width]: [usize; 3], has_backward: bool
         mask: Some(of(DType::Bool)),
         sinks: Some(of(dtype)),
         out,
-        backward: has_backward.then(|| Backward { cotangent, gradients: [dtype; 4].map(of) }),
+        backward: has_backward.then(|| Backward {
+            mask_gradient: None,
+            cotangent,
+            gradients: [dtype; 4].map(of),
+        }),
     }))
 }
 
@@ -233,7 +238,14 @@ fn every_kind_of_shader(abilities: Abilities) -> Vec<Source> {
 
 fn with_matrices(size: usize, lanes: [usize; 2], language: Language, kib: usize) -> Abilities {
     let (matrices, workgroup_bytes) = (Some(Matrices { size, lanes, language }), kib << 10);
-    Abilities { bindings: 28, immediate_bytes: 128, subgroup: 32, workgroup_bytes, matrices, ..SMALL }
+    Abilities {
+        bindings: 28,
+        immediate_bytes: 128,
+        subgroup: 32,
+        workgroup_bytes,
+        matrices,
+        ..SMALL
+    }
 }
 
 #[test]
@@ -241,7 +253,8 @@ fn every_kind_of_shader_translates_to_metal() {
     for abilities in [SMALL, with_matrices(8, [32, 32], Language::Metal, 32)] {
         let texts = Vec::from_iter(every_kind_of_shader(abilities).iter().map(to_metal));
         assert!(texts.iter().all(|text| text.contains("kernel void main")));
-        let on_matrices = texts.iter().filter(|text| text.contains("simdgroup_multiply_accumulate"));
+        let on_matrices =
+            texts.iter().filter(|text| text.contains("simdgroup_multiply_accumulate"));
         assert_eq!(on_matrices.count(), if abilities.matrices.is_some() { ON_MATRICES } else { 0 });
     }
 }
@@ -258,7 +271,9 @@ fn matrices_of_float16_are_loaded_from_vectors_of_16_bytes_on_vulkan() {
         assert_eq!(on_matrices.len(), ON_MATRICES);
         for source in on_matrices {
             let words = spirv::translate(&source.text(true), true).unwrap();
-            let all = |opcode| spirv::instructions(&words).filter(move |it| it.0 == opcode).map(|it| it.1);
+            let all = |opcode| {
+                spirv::instructions(&words).filter(move |it| it.0 == opcode).map(|it| it.1)
+            };
             let array_of = |pointer| all(ACCESS_CHAIN).find(|it| it[1] == pointer).map(|it| it[2]);
             let loaded = HashSet::from_iter(all(MATRIX_LOAD).filter_map(|it| array_of(it[2])));
             // Only stores to workgroup memory have operands after their object.

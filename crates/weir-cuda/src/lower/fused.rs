@@ -17,7 +17,7 @@ const MIN_SPECIALIZED: usize = 1 << 20;
 
 /// Whether it is large, no vector is cut short, and an operand's vectors are all aligned alike.
 fn has_whole_vectors(LoopNest { fused, lanes, .. }: &mut LoopNest) -> bool {
-    let is_large = fused.extent().elements() >= super::x("WHOLE_MIN", MIN_SPECIALIZED);
+    let is_large = fused.extent().elements() >= MIN_SPECIALIZED;
     let is_even = |strides: &&mut Strides| match strides.split_last() {
         Some((1, others)) => {
             others.iter().all(|stride| stride.unsigned_abs().is_multiple_of(*lanes))
@@ -43,11 +43,15 @@ impl Lowering<'_> {
     /// Zeros in the workspace.
     pub(super) fn zeros(&mut self, count: usize, dtype: DType) -> Arg {
         let to = self.temporary(count * dtype.size());
+        self.fill_with_zeros(to, count, dtype);
+        to
+    }
+
+    pub(super) fn fill_with_zeros(&mut self, to: Arg, count: usize, dtype: DType) {
         let mut builder = Builder::new([count][..].into(), 0..0);
         let zero = builder.push(Op::Scalar(self.constant(0)), dtype, Level::Uniform);
         builder.store(zero, to, contiguous_strides(&[count]), Level::Element);
         self.fused(builder.0);
-        to
     }
 }
 

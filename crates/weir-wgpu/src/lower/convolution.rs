@@ -66,17 +66,26 @@ impl Lowering {
         let (place, k_major) = match result {
             Role::Output => {
                 read("other", Role::Weights, taps * channels);
-                let place = ["(channel_group * p.n + stored_row) * p.k + at", "select(0, p.k - at, stored_row < p.n)"];
+                let place = [
+                    "(channel_group * p.n + stored_row) * p.k + at",
+                    "select(0, p.k - at, stored_row < p.n)",
+                ];
                 (place, [true, true])
             }
             Role::Input => {
                 read("other", Role::Weights, channels);
-                let place = ["(channel_group * p.k + divide(stored_row, p.features).y * p.taps + divide(stored_row, p.features).x) * p.n + at", "select(0, p.n - at, stored_row < p.k)"];
+                let place = [
+                    "(channel_group * p.k + divide(stored_row, p.features).y * p.taps + divide(stored_row, p.features).x) * p.n + at",
+                    "select(0, p.n - at, stored_row < p.k)",
+                ];
                 (place, [true, false])
             }
             Role::Weights => {
                 read("other", Role::Output, features);
-                let place = ["(stored_row * p.batches + channel_group) * p.m + at", "select(0, p.m - at, stored_row < p.k)"];
+                let place = [
+                    "(stored_row * p.batches + channel_group) * p.m + at",
+                    "select(0, p.m - at, stored_row < p.k)",
+                ];
                 (place, [false, false])
             }
         };
@@ -97,8 +106,18 @@ impl Lowering {
         let strides = if result == Role::Weights { [m * n, n, 1] } else { [n, groups * n, 1] };
         let strides = strides.iter().map(|&stride| stride as isize).collect();
         let out = Access { address: convolve.out, dtype: convolve.dtype, strides };
-        let gemm =
-            Gemm { method, batches: groups, m, n, k, k_major, out, has_epilogue: false, has_padding: true, packed_run: None };
+        let gemm = Gemm {
+            method,
+            batches: groups,
+            m,
+            n,
+            k,
+            k_major,
+            out,
+            has_epilogue: false,
+            has_padding: true,
+            packed_run: None,
+        };
         self.gemm("conv", shader, gemm)
     }
 

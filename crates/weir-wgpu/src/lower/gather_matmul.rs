@@ -55,7 +55,12 @@ impl Lowering {
                 let mut weights = gemm.weights.clone();
                 weights.strides.truncate(2);
                 weights.strides.push(1);
-                shader.matrix("right", &weights, &dims, if transposed { method } else { Method::Tiles });
+                shader.matrix(
+                    "right",
+                    &weights,
+                    &dims,
+                    if transposed { method } else { Method::Tiles },
+                );
                 let step = shader.number("right_matrix_step", weights.strides[0]);
                 locate += &format!("right_base = max(expert, 0) * {step};");
             }
@@ -70,7 +75,18 @@ impl Lowering {
         let op = if gemm.packing.is_some() { "quantized_matmul" } else { "gather_mm" };
         let packed_run = gemm.packing.as_ref().filter(|_| transposed);
         let packed_run = packed_run.map(|it| run_of(it.format));
-        let gemm = Gemm { method, batches: batch, m, n, k, k_major, out, has_epilogue: true, has_padding: false, packed_run };
+        let gemm = Gemm {
+            method,
+            batches: batch,
+            m,
+            n,
+            k,
+            k_major,
+            out,
+            has_epilogue: true,
+            has_padding: false,
+            packed_run,
+        };
         self.gemm(op, shader, gemm)
     }
 
@@ -78,10 +94,13 @@ impl Lowering {
     /// panel of columns at a time.
     fn dequantize_and_multiply(&mut self, gemm: &GatherMatMul, packing: &Packing) -> Result<()> {
         let (&GatherMatMul { m, n, k, transposed, .. }, dtype) = (gemm, gemm.x.dtype);
-        let access = |address, strides: [usize; 2]| {
-            Access { address, dtype, strides: strides.iter().map(|&it| it as isize).collect() }
+        let access = |address, strides: [usize; 2]| Access {
+            address,
+            dtype,
+            strides: strides.iter().map(|&it| it as isize).collect(),
         };
-        let panels = (k * n * dtype.size()).div_ceil(PANEL_BYTES.min(self.abilities.binding_bytes / 2));
+        let panels =
+            (k * n * dtype.size()).div_ceil(PANEL_BYTES.min(self.abilities.binding_bytes / 2));
         let widest = n.div_ceil(panels).next_multiple_of(256);
         for first in (0..n).step_by(widest) {
             self.start_kernel();
@@ -103,7 +122,8 @@ impl Lowering {
             let a = access(gemm.x.address, [k, 1]);
             let b = access(panel, if transposed { [1, k] } else { [width, 1] });
             let batch = Default::default();
-            let product = MatMul { batch, m, n: width, k, a, b, addend: None, dtype, out: out.address };
+            let product =
+                MatMul { batch, m, n: width, k, a, b, addend: None, dtype, out: out.address };
             self.matmul_into(&product, out)?;
         }
         Ok(())
@@ -123,7 +143,8 @@ impl Shader {
         let (run, words) = (run_of(packing.format), length * usize::from(bits) / 32);
         let run_words = run * usize::from(bits) / 32;
         let steps = [experts, stored_rows].into_iter().zip(&packed_weights.strides);
-        let has_quads = run_words % 4 == 0 && { steps }.all(|(count, step)| count == 1 || step % 4 == 0);
+        let has_quads =
+            run_words % 4 == 0 && { steps }.all(|(count, step)| count == 1 || step % 4 == 0);
         let mut read = |name: &str, access: &Access, width: usize| {
             let has_quads = has_quads && name == "packed_weights";
             let mut region = Region::strided(access, &[experts, stored_rows]);
@@ -131,7 +152,9 @@ impl Shader {
             self.input(name, Region { has_quads, ..region });
             let start = self.offset(name, &[experts, 2], &access.strides);
             let (arguments, first) = ("c1: i32, at: u32", "let c0 = max(expert, 0);");
-            self.line(format!("fn {name}_place({arguments}) -> i32 {{ {first} return {start} + i32(at); }}"));
+            self.line(format!(
+                "fn {name}_place({arguments}) -> i32 {{ {first} return {start} + i32(at); }}"
+            ));
             let bits = match has_quads {
                 true => format!("{name}_get4({name}_place(c1, at & ~3u))[at & 3u]"),
                 false => format!("{name}_get({name}_place(c1, at))"),
@@ -143,7 +166,11 @@ impl Shader {
         if let Some(biases) = &packing.biases {
             read("biases", biases, groups);
         }
-        let quad = if has_quads { "packed_weights_get4(packed_weights_place(stored_row, at))" } else { "vec4u()" };
+        let quad = if has_quads {
+            "packed_weights_get4(packed_weights_place(stored_row, at))"
+        } else {
+            "vec4u()"
+        };
         self.function("packed_quad(stored_row: i32, at: u32) -> vec4u", quad);
         let pair = "mat2x4f(right(stored_row, at), right(stored_row, at + 4))";
         self.function("right_pair(stored_row: i32, at: i32) -> mat2x4f", pair);

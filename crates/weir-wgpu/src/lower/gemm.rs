@@ -72,11 +72,9 @@ impl Gemm {
     /// The terms in a run, and the chains in a split.
     fn runs_and_chains(&self) -> (usize, usize) {
         let run = self.packed_run.unwrap_or(RUN);
-        let each = std::env::var("WEIR_EACH").map_or(2, |it| it.parse().unwrap()); // TEMP
-        let top = std::env::var("WEIR_TOP").map_or(128, |it| it.parse().unwrap()); // TEMP
         // Where the weights' rows lie along N, neighbouring threads take neighbouring columns.
-        let most = if self.k_major[1] { top } else { 32 };
-        (run, 1 << (self.longest_split() / (each * run)).clamp(1, most).ilog2())
+        let most = if self.k_major[1] { 128 } else { 32 };
+        (run, 1 << (self.longest_split() / (2 * run)).clamp(1, most).ilog2())
     }
 }
 
@@ -108,7 +106,13 @@ impl Shader {
 
     /// Defines `side(stored_row, at)`, `SIDE_pair` and perhaps `SIDE_octet`, from a [`Shader::float_input`] and the
     /// expressions for its position and count.
-    pub fn loaders(&mut self, side: &str, input: &str, [position, count]: [&str; 2], in_octets: bool) {
+    pub fn loaders(
+        &mut self,
+        side: &str,
+        input: &str,
+        [position, count]: [&str; 2],
+        in_octets: bool,
+    ) {
         let place = format!("{position}, {count}");
         let arguments = "stored_row: i32, at: i32";
         self.function(format!("{side}({arguments}) -> vec4f"), format!("{input}_quad({place})"));
@@ -176,7 +180,8 @@ fn gemv(shader: &mut Shader, gemm: &Gemm) -> (usize, usize) {
     shader.constant("AT_ONCE", chains.min(16));
     shader.constant("WHOLE_RUNS", k % run == 0);
     shader.constant("HAS_BATCHES", parts > 1);
-    let step = if gemm.packed_run.is_some() { wgsl!("gemv_quantized") } else { wgsl!("gemv_dense") };
+    let step =
+        if gemm.packed_run.is_some() { wgsl!("gemv_quantized") } else { wgsl!("gemv_dense") };
     shader.source.templates.extend([step, wgsl!("gemv")]);
     shader.workgroup_bytes += 20 * THREADS;
     ((parts * m.div_ceil(rows) * n.div_ceil(4)).div_ceil(THREADS / chains), k_chunk)

@@ -91,7 +91,18 @@ impl Lowering {
         let batch_stride = if rank == 0 { 0 } else { out.strides[rank - 1] };
         let out = Access { strides: [batch_stride, out.strides[rank], 1][..].into(), ..out };
         let (batches, has_epilogue) = (element_count(&matmul.batch), matmul.addend.is_some());
-        let gemm = Gemm { method, batches, m, n, k, k_major, out, has_epilogue, has_padding: false, packed_run: None };
+        let gemm = Gemm {
+            method,
+            batches,
+            m,
+            n,
+            k,
+            k_major,
+            out,
+            has_epilogue,
+            has_padding: false,
+            packed_run: None,
+        };
         self.gemm("matmul", shader, gemm)
     }
 

@@ -87,7 +87,8 @@ impl Lowering {
             return Ok(dims.iter().map(|_| 0).collect());
         }
         let steps = dims.iter().zip(&access.strides);
-        let dims: Shape = steps.map(|(&length, &step)| if step == 0 { 1 } else { length }).collect();
+        let dims: Shape =
+            steps.map(|(&length, &step)| if step == 0 { 1 } else { length }).collect();
         let mut lines = dims.clone();
         lines[reduced.clone()].fill(1);
         let (count, mut strides) = (element_count(&lines), contiguous_strides(&lines));
@@ -117,7 +118,8 @@ impl Lowering {
         let name = format!("{side}_ranges");
         shader.input(&name, Region::dense(address, DType::U32, 2 * count));
         let count = shader.number(format!("{name}_count"), count);
-        shader.function(signature, format!("vec2u({name}_get(index), {name}_get({count} + index))"));
+        shader
+            .function(signature, format!("vec2u({name}_get(index), {name}_get({count} + index))"));
         Ok(strides)
     }
 
@@ -141,17 +143,16 @@ impl Lowering {
         if count(tiling) * most_splits < ENOUGH_TILES {
             tiling = tiling_of([2, 2]);
         }
-        if let Ok(text) = std::env::var("WEIR_TILE") && (tiling.sums == [4, 4] || std::env::var("WEIR_FORCE").is_ok()) {
-            let v: Vec<usize> = text.split(',').map(|it| it.parse().unwrap()).collect();
-            tiling = Tiling { subgroups: [v[0], v[1]], sums: [v[2], v[3]], tile_k: v[4], stages: v[5], sets: v[6] };
-        }
         shader.use_matrices(matrices, tiling.subgroups[0] * tiling.subgroups[1]);
         let [height, width] = tiling.tile(matrices);
         // Each thread stages whole octets of both operands.
         let tile_k = tiling.tile_k.max(8 * shader.source.threads / height.min(width));
         let octets = |edge: usize| edge * tile_k / (8 * shader.source.threads);
         let stage_bytes = 2 * (height + width) * (tile_k + 8);
-        let other_bytes = 4 * (height + width + shader.source.threads / matrices.lanes[1] * matrices.size * (matrices.size + 4));
+        let other_bytes = 4
+            * (height
+                + width
+                + shader.source.threads / matrices.lanes[1] * matrices.size * (matrices.size + 4));
         let has_room = 2 * stage_bytes + other_bytes <= self.abilities.workgroup_bytes;
         let constants = [
             ("TILE_M", height),

@@ -29,7 +29,8 @@ impl Lowering {
 
     /// Merges two independent sequences of dispatches, step by step. They start at `first` and `second`.
     pub(super) fn merge_sequences(&mut self, first: usize, second: usize) -> Result<()> {
-        let [mut b, mut a] = [second, first].map(|start| self.dispatches.split_off(start).into_iter());
+        let [mut b, mut a] =
+            [second, first].map(|start| self.dispatches.split_off(start).into_iter());
         while a.len() + b.len() > 0 {
             let start = self.dispatches.len();
             self.dispatches.extend(a.next().into_iter().chain(b.next()));
@@ -51,7 +52,6 @@ impl Lowering {
     }
 
     fn merge(&mut self, parts: Vec<Dispatch>) -> Result<()> {
-        let label = format!("merged{} {}", parts.len(), parts.iter().map(|it| &it.label[..it.label.len().min(52)]).collect::<Vec<_>>().join("|")); // TEMP
         let (mut merged, mut calls, mut workgroups) = (Shader::default(), String::new(), 0);
         for (index, part) in parts.into_iter().enumerate() {
             let Shader { source, parameters, regions, workgroup_bytes } = part.shader;
@@ -73,9 +73,7 @@ impl Lowering {
             workgroups += part.workgroups;
         }
         merged.line(format!("fn run(group: i32, thread: i32) {{\nvar own = group;\n{calls}}}"));
-        self.dispatch("merged", merged, workgroups)?;
-        self.dispatches.last_mut().unwrap().label = label; // TEMP
-        Ok(())
+        self.dispatch("merged", merged, workgroups)
     }
 }
 
@@ -86,7 +84,10 @@ fn with_prefix(code: &str, views: &[View], prefix: &str) -> String {
     let words = Vec::from_iter([""].into_iter().chain(words));
     let mut own = HashSet::default();
     for (before, &word) in words.windows(3).map(|three| (&three[..2], &three[2])) {
-        if matches!(before, [_, "fn" | "const" | "alias" | "struct"] | ["var", "private" | "workgroup"]) {
+        if matches!(
+            before,
+            [_, "fn" | "const" | "alias" | "struct"] | ["var", "private" | "workgroup"]
+        ) {
             own.insert(word.to_string());
         }
     }

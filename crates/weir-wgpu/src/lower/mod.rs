@@ -43,7 +43,6 @@ pub struct Dispatch {
     pub shader: Shader,
     workgroups: usize,
     pub grid: [u32; 2],
-    pub label: String, // TEMP
 }
 
 /// The dispatches so far, and what they need.
@@ -172,10 +171,8 @@ impl Lowering {
         }
         let height = workgroups.div_ceil(grid_width);
         let width = workgroups.div_ceil(height);
-        let label = self.label(op, &shader, workgroups); // TEMP
         shader.drop_unread_parameters();
         shader.numbers([("workgroups", workgroups), ("grid_width", width)]);
-        if let Ok(tag) = std::env::var("WEIR_TAG") { shader.line(format!("// {tag}")); } // TEMP
         shader.constant("REFINES", approximates);
 
         let mut largest = shader.regions.iter().map(Region::bytes).max().unwrap_or(0);
@@ -202,22 +199,9 @@ impl Lowering {
                 "Its sizes and strides take more than {PARAMETER_BYTES} bytes."
             ));
         }
-        self.dispatches.push(Dispatch { shader, workgroups, grid: [width as u32, height as u32], label });
+        self.dispatches.push(Dispatch { shader, workgroups, grid: [width as u32, height as u32] });
         Ok(())
     }
-
-    // TEMP {
-    fn label(&self, op: &str, shader: &Shader, workgroups: usize) -> String {
-        let names = shader.source.parameters.iter().map(|it| it.as_str());
-        let numbers: String = names.zip(&shader.parameters).filter_map(|(name, value)| match value {
-            Parameter::Number(v) if ["m", "n", "k", "rows", "batches", "count0", "count1", "count2"].contains(&name) => Some(format!(" {name}={v}")),
-            _ => None,
-        }).collect();
-        let views: String = shader.source.views.iter().zip(&shader.regions).map(|(v, r)| format!(" {}{}:{}{}", if v.is_written { ">" } else { "" }, &r.dtype.to_string().replace("float", "f"), r.elements.len(), if v.has_quads { "" } else { "s" })).collect();
-        let major: String = ["LEFT_K_MAJOR = true", "RIGHT_K_MAJOR = true"].iter().map(|it| if shader.source.code.contains(it) { "K" } else { "-" }).collect();
-        format!("{}#{} {major} g={workgroups}{numbers}{views}", &op[..op.len().min(9)], self.pieces)
-    }
-    // TEMP }
 
     fn share_workspace_binding(&self, shader: &mut Shader) {
         let mut last = 0;

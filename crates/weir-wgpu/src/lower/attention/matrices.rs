@@ -22,7 +22,9 @@ impl Lowering {
     pub(super) fn attention_matrices(&self, attention: &Attention) -> Option<Matrices> {
         let width = attention.lengths.head_dim.max(attention.lengths.value_dim);
         self.matrices_for(attention.q.dtype).filter(|matrices| {
-            width <= WIDEST && matrices.lanes[0] >= matrices.size && self.abilities.bindings >= BINDINGS
+            width <= WIDEST
+                && matrices.lanes[0] >= matrices.size
+                && self.abilities.bindings >= BINDINGS
         })
     }
 
@@ -40,7 +42,9 @@ impl Lowering {
         let operands = Vec::from_iter([job.q, job.k, job.v].into_iter().chain(cotangent));
         operands.iter().for_each(|&operand| pass.read(operand));
         let cases = operands.iter().enumerate().map(|(index, Features { name, .. })| {
-            format!("if operand == {index} {{ return {name}_features({name}_offset(item), at); }}\n")
+            format!(
+                "if operand == {index} {{ return {name}_features({name}_offset(item), at); }}\n"
+            )
         });
         let shader = &mut pass.shader;
         shader.line("fn operand_quad(operand: i32, item: i32, at: i32) -> vec4f {");
@@ -67,10 +71,11 @@ impl Lowering {
             2 * BLOCK * (first + second + 16) + subgroups * size * (6 * BLOCK + 32) + 12 * BLOCK
         };
         let fits = |subgroups| {
-            bytes(subgroups) <= self.abilities.workgroup_bytes && subgroups * matrices.lanes[1] <= THREADS
+            bytes(subgroups) <= self.abilities.workgroup_bytes
+                && subgroups * matrices.lanes[1] <= THREADS
         };
-        let most = std::env::var("WEIR_ATT").map_or(if first + second > WIDEST { 8 } else { 4 }, |it| it.parse().unwrap()); // TEMP
-        let subgroups = [8, 4].into_iter().find(|&it| it <= most && fits(it)).unwrap_or(4);
+        // Wide items cost more to stage, so more subgroups share them.
+        let subgroups = if first + second > WIDEST && fits(8) { 8 } else { 4 };
         let mut pass = Pass::new(job, subgroups * size, owns_keys);
         pass.in_octets = true;
         pass.shader.use_matrices(matrices, subgroups);
@@ -78,7 +83,9 @@ impl Lowering {
         pass.verdict(false);
 
         let cotangent = job.attention.backward.as_ref().map(|backward| job.cotangent(backward));
-        for (which, of_rows, of_keys) in [("first", Some(job.q), job.k), ("second", cotangent, job.v)] {
+        for (which, of_rows, of_keys) in
+            [("first", Some(job.q), job.k), ("second", cotangent, job.v)]
+        {
             let [of_rows, of_keys] = [of_rows, Some(of_keys)].map(|features| {
                 features.map_or("vec4u()".into(), |features @ Features { name, width, .. }| {
                     pass.read(features);

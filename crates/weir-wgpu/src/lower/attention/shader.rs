@@ -176,7 +176,8 @@ impl<'a> Pass<'a> {
         };
         // The gradients of the scores are products of several operands, and must fit float16 too.
         let has_backward = self.job.attention.backward.is_some();
-        self.shader.constant("WIDEST", if has_backward { "vec4i(12, 12, 12, 24)" } else { "vec4i(20)" });
+        self.shader
+            .constant("WIDEST", if has_backward { "vec4i(12, 12, 12, 24)" } else { "vec4i(20)" });
         self.shader.input("ranges", ranges.clone());
         self.shader.number("chunks", *chunks);
         self.shader.source.uses_subgroups = true;

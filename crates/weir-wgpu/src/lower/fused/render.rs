@@ -21,7 +21,10 @@ pub fn shader(launch: &FusedLaunch, abilities: &Abilities) -> Shader {
     let Wgsl { mut shader, .. } = wgsl;
     // The grid's x changes fastest among the workgroups.
     let block = match launch.nest.uses(Size::Chunk) {
-        true => format!("vec2u(u32(group) % u32({0}), u32(group) / u32({0}))", shader.number("blocks", launch.grid.blocks[0])),
+        true => format!(
+            "vec2u(u32(group) % u32({0}), u32(group) / u32({0}))",
+            shader.number("blocks", launch.grid.blocks[0])
+        ),
         false => "group, 0".into(),
     };
     shader.line(format!(
