@@ -173,7 +173,6 @@ impl Shader {
             name,
             dtype,
             is_written,
-            is_constant: false,
             has_quads,
             has_octets,
             is_aligned: true,
@@ -184,7 +183,6 @@ impl Shader {
 
     pub fn input(&mut self, name: &str, region: Region) {
         self.bind(name, region, false);
-        self.source.views.last_mut().expect("it was just bound").is_constant = true;
     }
 
     pub fn output(&mut self, name: &str, region: Region) {
@@ -257,6 +255,15 @@ impl Shader {
         self.output(name, region);
     }
 
+    /// Declares `exchange_TY`, an element for each thread. Whatever uses it ends with a barrier.
+    pub fn exchange(&mut self, ty: &str) {
+        let exchange = format!("var<workgroup> exchange_{ty}: array<{ty}, THREADS>;");
+        if !self.source.code.contains(&exchange) {
+            self.line(exchange);
+            self.workgroup_bytes += THREADS * if ty.starts_with("vec4") { 16 } else { 8 };
+        }
+    }
+
     /// Defines `NAME(value, thread)`, which every thread must call. It gives each the combination of
     /// its team's values.
     pub fn team_fold(
@@ -266,10 +273,8 @@ impl Shader {
         combine: impl Fn(&str, &str) -> String,
     ) {
         let (mut step, end) = (team.spacing, team.spacing * team.size);
-        let exchange = format!("var<workgroup> exchange_{ty}: array<{ty}, THREADS>;");
-        if end > team.subgroup.max(step) && !self.source.code.contains(&exchange) {
-            self.line(exchange);
-            self.workgroup_bytes += THREADS * if ty.starts_with("vec4") { 16 } else { 8 };
+        if end > team.subgroup.max(step) {
+            self.exchange(ty);
         }
         self.source.uses_subgroups |= step < end.min(team.subgroup);
         let text = &mut self.source.code;

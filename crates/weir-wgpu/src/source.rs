@@ -49,9 +49,6 @@ pub struct View {
     pub name: String,
     pub dtype: DType,
     pub is_written: bool,
-    /// Whether a driver is told that nothing writes it. Loads then take fewer instructions, but may be
-    /// put off until their use, after any branch between.
-    pub is_constant: bool,
     pub has_quads: bool,
     pub has_octets: bool,
     /// Whether its address lets a quad move as one vector.
@@ -176,7 +173,11 @@ impl Source {
                 };
             }
             let place = format!("@group(0) @binding({})", binding + 1);
-            let is_constant = is_vulkan && matches!(views[..], [view] if view.is_constant);
+            // A constant's loads take fewer instructions, but a driver puts them off until their use.
+            // That gains only beside matrices, which hide the wait.
+            let is_constant = is_vulkan
+                && !self.directives.is_empty()
+                && matches!(views[..], [view] if !view.is_written);
             let mode = if is_constant { "read" } else { "read_write" };
             emit!(text, "{place} var<storage, {mode}> memory{binding}: array<{element}>;");
         }

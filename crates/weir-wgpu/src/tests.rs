@@ -231,7 +231,7 @@ fn every_kind_of_shader(abilities: Abilities) -> Vec<Source> {
     let sources = Vec::from_iter(lowering.dispatches.into_iter().map(|it| it.shader.source));
     for source in &sources {
         assert!(source.bindings() <= abilities.bindings && source.threads() <= THREADS);
-        assert!(workgroup_bytes(source) <= abilities.workgroup_bytes);
+        assert!(workgroup_bytes(source) <= abilities.workgroup_bytes, "{}", source.code);
     }
     sources
 }

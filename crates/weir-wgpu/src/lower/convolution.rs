@@ -59,7 +59,8 @@ impl Lowering {
         let in_octets = matches!(method, Method::Matrices(_));
         let mut read = |name: &str, role: Role, run: usize| {
             let region = Region::dense(convolve.address(role), convolve.dtype, of.elements(role));
-            let (has_quads, has_octets) = (run % 4 == 0, in_octets && run % 8 == 0);
+            let (has_quads, has_octets) =
+                (run.is_multiple_of(4), in_octets && run.is_multiple_of(8));
             shader.float_input(name, Region { has_quads, has_octets, ..region }, "1");
         };
         read("image", image, depth);

@@ -74,7 +74,7 @@ impl Gemm {
         let run = self.packed_run.unwrap_or(RUN);
         // Where the weights' rows lie along N, neighbouring threads take neighbouring columns.
         let most = if self.k_major[1] { 128 } else { 32 };
-        (run, 1 << (self.longest_split() / (2 * run)).clamp(1, most).ilog2())
+        (run, 1 << (self.longest_split() / (2 * RUN)).clamp(1, most).ilog2())
     }
 }
 

@@ -4,17 +4,19 @@ use super::gemm::Gemm;
 use super::{Derived, Lowering};
 use crate::abilities::{Language, Matrices};
 use crate::shader::{Region, Shader};
-use crate::source::wgsl;
+use crate::source::{THREADS, wgsl};
 use std::ops::Range;
 use weir_ir::kernel::{Access, Level, Op};
 use weir_ir::rewrite::Builder;
 use weir_ir::shape::{contiguous_strides, element_count};
 use weir_ir::{BinaryOp, DType, ReduceOp, Result, Shape, Strides};
 
-/// Fewer tiles than this leave part of a large device idle.
-const ENOUGH_TILES: usize = 128;
-/// How many workgroups a weight's gradient is split into, if each split stays long.
-const SPLIT_GROUPS: usize = 528;
+/// About how many of these workgroups a large device runs at a time.
+const WAVE: usize = 128;
+/// Staging a row or a column of a tile takes as long as multiplying for this many results.
+const STAGING_COST: usize = 96;
+/// A workgroup's start and end take as long as this many steps of K.
+const FIXED_STEPS: usize = 384;
 const SHORTEST_SPLIT: usize = 512;
 
 impl Shader {
@@ -54,15 +56,40 @@ struct Tiling {
     subgroups: [usize; 2],
     /// The matrices of sums in a subgroup.
     sums: [usize; 2],
+    tile: [usize; 2],
     tile_k: usize,
-    stages: usize,
-    /// How many tiles of K are on their way from memory.
-    sets: usize,
+    threads: usize,
 }
 
 impl Tiling {
-    fn tile(self, matrices: Matrices) -> [usize; 2] {
-        [0, 1].map(|dim| self.subgroups[dim] * self.sums[dim] * matrices.size)
+    /// All have the same bits.
+    fn all(matrices: Matrices) -> impl Iterator<Item = Tiling> {
+        let shapes = [
+            ([2, 4], [4, 4], 32),
+            ([4, 2], [4, 4], 32),
+            ([2, 4], [4, 2], 64),
+            ([4, 2], [4, 2], 32),
+            ([2, 4], [2, 4], 32),
+            ([2, 2], [4, 4], 32),
+            ([2, 2], [2, 2], 64),
+        ];
+        shapes.into_iter().map(move |(subgroups, sums, tile_k): ([usize; 2], [usize; 2], usize)| {
+            let tile = [0, 1].map(|dim| subgroups[dim] * sums[dim] * matrices.size);
+            let threads = subgroups[0] * subgroups[1] * matrices.lanes[1];
+            // Each thread stages whole octets of both operands.
+            let tile_k = tile_k.max(8 * threads / tile[0].min(tile[1]));
+            Tiling { subgroups, sums, tile, tile_k, threads }
+        })
+    }
+
+    fn workgroup_bytes(self, Matrices { size, .. }: Matrices, k_major: [bool; 2]) -> usize {
+        let Tiling { subgroups, tile, tile_k, .. } = self;
+        // Stored rows are padded by 8, and each line has a word of its own.
+        let side = |dim: usize| {
+            let stored_rows = if k_major[dim] { tile[dim] } else { tile_k };
+            2 * (tile[dim] * tile_k + 8 * stored_rows) + 4 * tile[dim]
+        };
+        side(0) + side(1) + 4 * subgroups[0] * subgroups[1] * size * (size + 4) + 16
     }
 }
 
@@ -131,29 +158,29 @@ impl Lowering {
         matrices: Matrices,
     ) -> (usize, usize) {
         let &Gemm { batches, m, n, k, k_major, .. } = gemm;
+        let count =
+            |tiling: Tiling| batches * m.div_ceil(tiling.tile[0]) * n.div_ceil(tiling.tile[1]);
         // Only a weight's gradient may be split by the number of its tiles.
-        let most_splits = if k_major[0] { 1 } else { (k / SHORTEST_SPLIT).max(1) };
-        let tiling_of = |sums| Tiling { subgroups: [2, 2], sums, tile_k: 32, stages: 2, sets: 1 };
-        let count = |tiling: Tiling| {
-            let [height, width] = tiling.tile(matrices);
-            batches * m.div_ceil(height) * n.div_ceil(width)
+        let k_chunks = Vec::from_iter((1..=(k / SHORTEST_SPLIT).clamp(1, WAVE)).map(|splits| {
+            if k_major[0] { gemm.longest_split() } else { k.div_ceil(splits).next_multiple_of(256) }
+        }));
+        let time = |&(tiling, k_chunk): &(Tiling, usize)| {
+            let ([height, width], waves) =
+                (tiling.tile, (count(tiling) * k.div_ceil(k_chunk)).div_ceil(WAVE));
+            waves.saturating_mul(
+                (k_chunk + FIXED_STEPS) * (height * width + STAGING_COST * (height + width)),
+            )
         };
-        let fitting = |length: usize| if length > 4 * matrices.size { 4 } else { 2 };
-        let mut tiling = tiling_of([fitting(m), fitting(n)]);
-        if count(tiling) * most_splits < ENOUGH_TILES {
-            tiling = tiling_of([2, 2]);
-        }
-        shader.use_matrices(matrices, tiling.subgroups[0] * tiling.subgroups[1]);
-        let [height, width] = tiling.tile(matrices);
-        // Each thread stages whole octets of both operands.
-        let tile_k = tiling.tile_k.max(8 * shader.source.threads / height.min(width));
-        let octets = |edge: usize| edge * tile_k / (8 * shader.source.threads);
-        let stage_bytes = 2 * (height + width) * (tile_k + 8);
-        let other_bytes = 4
-            * (height
-                + width
-                + shader.source.threads / matrices.lanes[1] * matrices.size * (matrices.size + 4));
-        let has_room = 2 * stage_bytes + other_bytes <= self.abilities.workgroup_bytes;
+        let fitting = Tiling::all(matrices).filter(|tiling| {
+            tiling.threads <= THREADS
+                && tiling.workgroup_bytes(matrices, k_major) <= self.abilities.workgroup_bytes
+        });
+        let choices = fitting.flat_map(|tiling| k_chunks.iter().map(move |&chunk| (tiling, chunk)));
+        let (tiling, k_chunk) = choices.min_by_key(time).expect("the last tiling fits any adapter");
+
+        let Tiling { subgroups, tile: [height, width], tile_k, threads, .. } = tiling;
+        shader.use_matrices(matrices, subgroups[0] * subgroups[1]);
+        let octets = |edge: usize| edge * tile_k / (8 * threads);
         let constants = [
             ("TILE_M", height),
             ("TILE_N", width),
@@ -161,22 +188,15 @@ impl Lowering {
             ("DOWN", tiling.sums[0]),
             ("ACROSS", tiling.sums[1]),
             ("DEEP", tile_k / matrices.size),
-            ("STAGES", if has_room { tiling.stages } else { 1 }),
-            ("SETS", tiling.sets),
             ("LEFT_OCTETS", octets(height)),
             ("RIGHT_OCTETS", octets(width)),
         ];
         constants.into_iter().for_each(|(name, value)| shader.constant(name, value));
         // What lies past the rows and the columns reaches no result that is stored.
-        shader.constant("IS_PADDED", gemm.has_padding || k % (tiling.sets * tile_k) != 0);
+        shader.constant("IS_PADDED", gemm.has_padding || !k.is_multiple_of(tile_k));
         shader.constant("SCALED", gemm.out.dtype == DType::BF16);
         shader.numbers([("down", m.div_ceil(height)), ("across", n.div_ceil(width))]);
         shader.source.templates.extend([wgsl!("tiles"), wgsl!("gemm_matrices")]);
-        let splits = (SPLIT_GROUPS / count(tiling)).clamp(1, most_splits);
-        let k_chunk = match k_major[0] {
-            true => gemm.longest_split(),
-            false => k.div_ceil(splits).next_multiple_of(tiling.sets * tile_k),
-        };
         (count(tiling) * k.div_ceil(k_chunk), k_chunk)
     }
 }

@@ -2,9 +2,8 @@
 
 fn run(group: i32, thread: i32) {
     let keys = in_blocks(begin(group), 64, thread);
-    let at = 4 * thread;
+    let at = min(4 * thread, 64 * SLICES - 4);
     let row = first_owned;
-    if at >= p.value_dim { return; }
     var whole = vec2f(HIDDEN, 0);
     var sums = vec4f();
     let blocks = (keys.y - keys.x + 63) / 64;
@@ -16,7 +15,9 @@ fn run(group: i32, thread: i32) {
             parts[i] = bitcast<vec4f>(blocks_get4(start + at));
             totals[i] = select(vec2f(HIDDEN, 0), bitcast<vec2f>(blocks_get4(start + 64 * SLICES).xy), first + i < blocks);
         }
+        // This keeps the loads together.
+        workgroupBarrier();
         UNROLL i < 16 { add_block(&whole, &sums, totals[i], select(vec4f(), parts[i], first + i < blocks)); }
     }
-    put(row, at, sums * last_factor(whole, sink(row)));
+    if at == 4 * thread { put(row, at, sums * last_factor(whole, sink(row))); }
 }

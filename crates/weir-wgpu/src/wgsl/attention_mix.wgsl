@@ -19,7 +19,7 @@ fn mix_in(block: mat4x4f, others: vec2i, at: i32, thread: i32) {
     var weights = block;
     var next = fetch_mixed(others.x + thread / 16, others.y, at);
     for (var start = others.x; start < min(others.y, others.x + 64); start += 16) {
-        of_owned[thread] = weights[0];
+        exchange_vec4f[thread] = weights[0];
         of_others[thread] = next[0];
         if MIXED_WIDTH > 64 { of_others[THREADS + thread] = next[1]; }
         workgroupBarrier();
@@ -30,7 +30,7 @@ fn mix_in(block: mat4x4f, others: vec2i, at: i32, thread: i32) {
         var high = mat4x4f();
         var total = vec4f();
         UNROLL i < 16 {
-            let column = of_owned[thread / 16 * 16 + i];
+            let column = exchange_vec4f[thread / 16 * 16 + i];
             total += column;
             low = add_outer(low, column, of_others[16 * i + thread % 16]);
             if MIXED_WIDTH > 64 { high = add_outer(high, column, of_others[THREADS + 16 * i + thread % 16]); }

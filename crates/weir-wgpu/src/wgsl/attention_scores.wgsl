@@ -3,7 +3,7 @@
 //
 // `own_quad` and `other_quad` read q and k, or with `second` the cotangent and v.
 
-var<workgroup> of_owned: array<vec4f, THREADS>;
+// The others' quads are staged here, and the owned items' in `exchange_vec4f`.
 var<workgroup> of_others: array<vec4f, 2 * THREADS>;
 
 // A stride that spreads a tile's quads over the banks of `of_others`.
@@ -17,14 +17,14 @@ fn products(second: bool, others: vec2i, thread: i32) -> mat4x4f {
     var next = mat2x4f(own_quad(second, own, at), other_quad(second, other, at));
     var sums = mat4x4f();
     for (var done = 0; done < select(p.head_dim, p.value_dim, second); done += 16) {
-        of_owned[thread] = next[0];
+        exchange_vec4f[thread] = next[0];
         of_others[thread % 4 * PADDED + thread / 4] = next[1];
         workgroupBarrier();
         next = mat2x4f(own_quad(second, own, done + 16 + at), other_quad(second, other, done + 16 + at));
         UNROLL quad < 4 {
             let y = thread / 16 * 16 + quad;
             let x = thread % 16 + quad * PADDED;
-            let features = transpose(mat4x4f(of_owned[y], of_owned[y + 4], of_owned[y + 8], of_owned[y + 12]));
+            let features = transpose(mat4x4f(exchange_vec4f[y], exchange_vec4f[y + 4], exchange_vec4f[y + 8], exchange_vec4f[y + 12]));
             sums = mat4x4f(
                 add_product(sums[0], features, of_others[x]),
                 add_product(sums[1], features, of_others[x + 16]),

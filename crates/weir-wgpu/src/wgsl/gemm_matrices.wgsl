@@ -11,8 +11,7 @@ const RIGHT_WIDTH = select(TILE_N, TILE_K, RIGHT_K_MAJOR);
 const LEFT_PITCH = LEFT_WIDTH + 8;
 const RIGHT_PITCH = RIGHT_WIDTH + 8;
 const RIGHT_START = TILE_M * TILE_K / LEFT_WIDTH * LEFT_PITCH;
-const STAGE = RIGHT_START + TILE_N * TILE_K / RIGHT_WIDTH * RIGHT_PITCH;
-const HALVES = STAGES * STAGE;
+const HALVES = RIGHT_START + TILE_N * TILE_K / RIGHT_WIDTH * RIGHT_PITCH;
 const SUMS_PITCH = SIZE + 4;
 const SINGLES = SUBGROUPS * SIZE * SUMS_PITCH;
 
@@ -100,17 +99,17 @@ fn has_plain_lines(own: vec2i) -> bool {
     return subgroupAll(is_plain);
 }
 
-var<private> left_octets: array<array<Octet, LEFT_OCTETS>, SETS>;
-var<private> right_octets: array<array<Octet, RIGHT_OCTETS>, SETS>;
+var<private> left_octets: array<Octet, LEFT_OCTETS>;
+var<private> right_octets: array<Octet, RIGHT_OCTETS>;
 
-fn fetch(index: i32, corner: vec2i, start: i32, thread: i32) {
+fn fetch(corner: vec2i, start: i32, thread: i32) {
     UNROLL i < LEFT_OCTETS {
         let at = stored(corner.x, start, LEFT_K_MAJOR) + octet_place(thread, i, LEFT_WIDTH);
-        left_octets[index][i] = left_octet(at.x, at.y);
+        left_octets[i] = left_octet(at.x, at.y);
     }
     UNROLL i < RIGHT_OCTETS {
         let at = stored(corner.y, start, RIGHT_K_MAJOR) + octet_place(thread, i, RIGHT_WIDTH);
-        right_octets[index][i] = right_octet(at.x, at.y);
+        right_octets[i] = right_octet(at.x, at.y);
     }
 }
 
@@ -122,7 +121,7 @@ fn run(group: i32, thread: i32) {
     let steps = vec2i(tile.w * p.k_chunk, min(p.k, (tile.w + 1) * p.k_chunk));
     locate(tile.z);
 
-    UNROLL index < SETS { fetch(index, corner, steps.x + index * TILE_K, thread); }
+    fetch(corner, steps.x, thread);
     for (var at = 4 * thread; at < SIZE * SUMS_PITCH; at += 4 * THREADS) { put_singles(at, vec4f()); }
     if SCALED {
         for (var i = thread; i < TILE_M; i += THREADS) { lines[i] = describe_line(left_range(min(corner.x + i, p.m - 1))); }
@@ -140,32 +139,31 @@ fn run(group: i32, thread: i32) {
     UNROLL i < DOWN { UNROLL j < ACROSS { sums[i * ACROSS + j] = zeros; } }
 
     let own = subgroup_corner(subgroup);
-    var base = 0;
-    for (var start = steps.x; start < steps.y; start += SETS * TILE_K) { UNROLL index < SETS {
+    for (var start = steps.x; start < steps.y; start += TILE_K) {
         var left_staged: array<vec4u, LEFT_OCTETS>;
         var right_staged: array<vec4u, RIGHT_OCTETS>;
-        UNROLL i < LEFT_OCTETS { left_staged[i] = as_staged(left_octets[index][i], left_factors[select(0, i, LEFT_K_MAJOR)]); }
-        UNROLL i < RIGHT_OCTETS { right_staged[i] = as_staged(right_octets[index][i], right_factors[select(0, i, RIGHT_K_MAJOR)]); }
-        if STAGES == 1 { workgroupBarrier(); } else { base = STAGE - base; }
-        UNROLL i < LEFT_OCTETS { put_halves(base + dot(octet_place(thread, i, LEFT_WIDTH), vec2i(LEFT_PITCH, 1)), left_staged[i]); }
-        UNROLL i < RIGHT_OCTETS { put_halves(base + RIGHT_START + dot(octet_place(thread, i, RIGHT_WIDTH), vec2i(RIGHT_PITCH, 1)), right_staged[i]); }
-        fetch(index, corner, start + (SETS + index) * TILE_K, thread);
+        UNROLL i < LEFT_OCTETS { left_staged[i] = as_staged(left_octets[i], left_factors[select(0, i, LEFT_K_MAJOR)]); }
+        UNROLL i < RIGHT_OCTETS { right_staged[i] = as_staged(right_octets[i], right_factors[select(0, i, RIGHT_K_MAJOR)]); }
         workgroupBarrier();
+        UNROLL i < LEFT_OCTETS { put_halves(dot(octet_place(thread, i, LEFT_WIDTH), vec2i(LEFT_PITCH, 1)), left_staged[i]); }
+        UNROLL i < RIGHT_OCTETS { put_halves(RIGHT_START + dot(octet_place(thread, i, RIGHT_WIDTH), vec2i(RIGHT_PITCH, 1)), right_staged[i]); }
+        workgroupBarrier();
+        fetch(corner, start + TILE_K, thread);
         if multiplies() {
             UNROLL step < DEEP {
                 var columns: array<Right, ACROSS>;
                 UNROLL j < ACROSS {
                     let at = dot(stored(own.y + j * SIZE, step * SIZE, RIGHT_K_MAJOR), vec2i(RIGHT_PITCH, 1));
-                    columns[j] = load_right(base + RIGHT_START + at, RIGHT_PITCH, !RIGHT_K_MAJOR);
+                    columns[j] = load_right(RIGHT_START + at, RIGHT_PITCH, !RIGHT_K_MAJOR);
                 }
                 UNROLL i < DOWN {
                     let at = dot(stored(own.x + i * SIZE, step * SIZE, LEFT_K_MAJOR), vec2i(LEFT_PITCH, 1));
-                    let rows = load_left(base + at, LEFT_PITCH, LEFT_K_MAJOR);
+                    let rows = load_left(at, LEFT_PITCH, LEFT_K_MAJOR);
                     UNROLL j < ACROSS { sums[i * ACROSS + j] = multiply_add(rows, columns[j], sums[i * ACROSS + j]); }
                 }
             }
         }
-    } }
+    }
 
     // A matrix's elements can be reached only in memory.
     if !multiplies() { return; }

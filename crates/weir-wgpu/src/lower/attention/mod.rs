@@ -122,7 +122,7 @@ impl Lowering {
         let at_once = octets.min(32 / job.k.access.dtype.size());
         shader.constant("HEAD_OCTETS", octets.next_multiple_of(at_once));
         shader.constant("OCTETS_AT_ONCE", at_once);
-        shader.constant("WHOLE_OCTETS", n.head_dim % (8 * at_once) == 0);
+        shader.constant("WHOLE_OCTETS", n.head_dim.is_multiple_of(8 * at_once));
         shader.constant("IS_SPLIT", is_split);
         shader.workgroup_bytes += 7 << 10;
         let team = Team::new(TILE, true, &self.abilities);
@@ -141,6 +141,7 @@ impl Lowering {
 
         let mut pass = start(wgsl!("attention_merge"));
         pass.shader.input("blocks", blocks);
+        pass.shader.source.threads = 64;
         self.dispatch(OP, pass.shader, pass.workgroups)
     }
 
@@ -149,7 +150,8 @@ impl Lowering {
         let mut pass = Pass::new(job, TILE, owns_keys);
         pass.template(wgsl!("attention_scores"));
         pass.verdict(true);
-        pass.shader.workgroup_bytes += 48 * THREADS;
+        pass.shader.exchange("vec4f");
+        pass.shader.workgroup_bytes += 33 * THREADS;
         pairs.iter().flatten().for_each(|&features| pass.read(features));
         let (shader, team) = (&mut pass.shader, Team::new(TILE / 4, true, &self.abilities));
         shader.team_fold(("team_max", "vec4f"), team, |a, b| format!("max({a}, {b})"));
