@@ -171,6 +171,35 @@ def product(dice, a):
 
 
 @op
+def layer(dice, a):
+    """A product or a convolution with new weights, and ops that may become its epilogue."""
+    kind = dice.choice(["dense", "dense", "transposed", "quantized", "convolution", "depthwise"])
+    if a.ndim < 2 or a.shape[-1] > 600 or not mx.issubdtype(a.dtype, mx.floating):
+        raise ValueError("no short rows of floats")
+    k, key = a.shape[-1], dice.randrange(1000)
+    n = k if kind == "depthwise" or dice.random() < 0.5 else dice.choice([16, 50, 192, 300])
+    if kind == "quantized" and k % 32:
+        raise ValueError("no whole groups")
+    taps = {"convolution": (3, k), "depthwise": (3, 1)}.get(kind, (k,))
+    weights = np.random.default_rng(key).standard_normal((n, *taps), np.float32) / math.sqrt(k)
+    activation = dice.choice([mx.tanh, mx.abs, lambda y: y * mx.sigmoid(y), lambda y: y])
+
+    def run(a, b):
+        w = mx.array(weights).astype(a.dtype)
+        if kind == "quantized":
+            y = mx.quantized_matmul(a, *mx.quantize(w, 32), group_size=32)
+        elif w.ndim == 3:
+            y = mx.conv1d(a.reshape(-1, *a.shape[-2:]), w, padding=1, groups=k // w.shape[2])
+            y = y.reshape(*a.shape[:-1], n)
+        else:
+            y = a @ (w.T if kind == "transposed" else mx.contiguous(w.T))
+        y = activation(y + w.flatten()[:n])
+        return y + b if n == k else y
+
+    return run
+
+
+@op
 def generate(dice, a):
     seed = dice.randrange(1000)
     if dice.random() < 0.5:
@@ -187,7 +216,7 @@ def gradient(dice, a):
 
 
 # These make the patterns that fusion works on.
-OPS += [binary, binary, reduce, product]
+OPS += [binary, binary, reduce, product, layer]
 
 
 def broadcasts(a, b):

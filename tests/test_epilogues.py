@@ -94,6 +94,17 @@ def test_random_sizes_and_addresses(device, seed):
         assert_fuses_exactly(lambda: mx.addmm(bias, x, w), EPILOGUES["two results"], a, b)
 
 
+@pytest.mark.parametrize(
+    "shape", [(40, 1, 64, 48), (5, 9, 300, 130), (1, 35, 20, 2100), (1, 700, 3, 16)]
+)
+@pytest.mark.parametrize("name", ["product kept", "row and column", "position", "part of a whole"])
+def test_batches_and_extreme_shapes(device, name, shape):
+    mx.random.seed(0)
+    batch, m, k, n = shape
+    x, w, (a, b) = normal(batch, m, k), normal(batch, n, k), normal(2, batch, m, n)
+    assert_fuses_exactly(lambda: x @ w.swapaxes(1, 2), EPILOGUES[name], a, b)
+
+
 def test_zeros_keep_their_signs_and_nans_their_places(device):
     m, k, n = sizes(device)
     x, w = mx.zeros((m, k), mx.bfloat16), -mx.abs(normal(k, n, dtype="bfloat16"))
@@ -115,19 +126,24 @@ def test_a_residual_is_updated_in_place(device):
 
 
 @pytest.mark.parametrize("name", ["activation", "product kept", "residual", "row and column"])
-@pytest.mark.parametrize("kind", ["plain", "strided", "depthwise", "transposed", "quantized"])
-def test_other_producers(device, kind, name):
+@pytest.mark.parametrize(
+    "kind", ["plain", "strided", "grouped", "depthwise", "transposed", "with gaps", "quantized"]
+)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_other_producers(device, dtype, kind, name):
     mx.random.seed(0)
-    x, w = normal(3, 30, 33, 64), normal(64, 3, 3, 64) / 24
+    x, w = normal(3, 30, 33, 64, dtype=dtype), normal(64, 3, 3, 64, dtype=dtype) / 24
     packed = mx.quantize(w[:, 0, 0])
     product = {
         "plain": lambda: mx.conv2d(x, w, 1, 1),
-        "strided": lambda: mx.conv2d(x, w, 2),
+        "strided": lambda: mx.conv2d(x[..., :48], w[..., :48], 2),
+        "grouped": lambda: mx.conv2d(x, w[..., :2], 1, 1, groups=32),
         "depthwise": lambda: mx.conv2d(x, w[..., :1], 1, 1, groups=64),
-        "transposed": lambda: mx.conv_transpose2d(x, w, 2),
+        "transposed": lambda: mx.conv_transpose2d(x[..., :32], w[..., :32], 2),
+        "with gaps": lambda: mx.conv_transpose2d(x, w[:, :1, :1], 2),
         "quantized": lambda: mx.quantized_matmul(x, *packed),
     }[kind]
-    a, b = normal(2, *product().shape)
+    a, b = normal(2, *product().shape, dtype=dtype)
     assert_fuses_exactly(product, EPILOGUES[name], a, b)
 
 
@@ -157,3 +173,17 @@ def test_gradients_of_a_gated_layer(device, dtype):
 
     for got, want in zip(gradients(lambda y: y), gradients(stored), strict=True):
         assert mx.array_equal(got, want).item()
+
+
+@pytest.mark.parametrize("rows", [1, 3, 8])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_weights_that_are_widened_have_the_bits_of_their_cast(device, dtype, rows):
+    mx.random.seed(0)
+    x, bias, w = normal(rows, 301), normal(1100), normal(1101, 301, dtype=dtype)[1:]
+    for weights in (w.T, mx.contiguous(w.T)):
+        cast = weights.astype(mx.float32)
+        mx.eval(cast)
+        got = mx.addmm(bias, x, weights)
+        assert mx.array_equal(got, mx.addmm(bias, x, cast)).item()
+        want = wide(x) @ wide(weights) + wide(bias)
+        assert np.linalg.norm(wide(got) - want) <= ERROR["float32"] * np.linalg.norm(want)

@@ -233,6 +233,18 @@ def test_the_whole_sum_of_a_transposed_matrix_has_the_bits_of_its_copy(device, r
         assert view(mx.array(host)).sum().item() == copy.sum().item()
 
 
+@pytest.mark.parametrize("name", ["prod", "max", "min", "mean", "var"])
+@pytest.mark.parametrize("shape", [(96, 101), (1056, 70), (530, 1100)])
+def test_other_reductions_of_a_transposed_matrix_have_them_too(device, rng, shape, name):
+    host = np.exp(rng.standard_normal(shape) / 256).astype(np.float32)
+    turned, copy = mx.array(host).T, mx.array(np.ascontiguousarray(host.T))
+    for axis in (None, 0):
+        got = getattr(mx, name)(turned, axis)
+        assert mx.array_equal(got, getattr(mx, name)(copy, axis)).item()
+        want = getattr(np, name)(host.T.astype(np.float64), axis)
+        np.testing.assert_allclose(got, want, rtol=1e-3 if name == "prod" else 1e-6)
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_parts_that_are_computed_in_place_keep_their_values(device, seed):
     """Parts are stacked twice, read and updated afterwards, and kept or dropped."""

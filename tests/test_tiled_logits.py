@@ -105,3 +105,16 @@ def test_a_gradient_that_needs_the_whole_loss_first_is_right(device):
     for got, want in zip(squared, plain, strict=True):
         want = 2 * value.item() * wide(want)
         assert np.linalg.norm(wide(got) - want) <= 1e-6 * np.linalg.norm(want)
+
+
+@pytest.mark.parametrize("width", [1, 3, 20, 70])
+@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16], ids=str)
+def test_tiles_do_not_change_the_bits_of_a_sum_on_the_cpu(dtype, width):
+    with mx.stream(mx.cpu):
+        slopes, *_ = head(mx.cpu, dtype)
+        slopes = mx.tile(slopes.reshape(-1, WIDTH), (1, 512 // dtype.size))
+        x = mx.random.normal((len(slopes), width)).astype(dtype)
+        for a, b in [(slopes, x), (x, slopes)]:
+            # Few columns of the wide operand are too few to be tiled.
+            few = a[:, :100].T @ b[:, :100]
+            assert mx.array_equal((a.T @ b)[:100, :100], few).item()

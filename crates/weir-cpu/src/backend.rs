@@ -40,8 +40,9 @@ pub fn open() -> Result<Box<dyn Backend>> {
             gather_in_scatter: true,
             attention_mask_gradient: false,
             shared_scatter_sort: false,
-            takes_epilogue: None,
-            row_tiling: None,
+            widening_matmul_rows: 8,
+            takes_epilogue: Some(crate::epilogue::takes),
+            row_tiling: Some(weir_ir::RowTiling { min_bytes: 64 << 20, rows: 512 }),
             max_attention_head_dim: usize::MAX,
             max_attention_length: usize::MAX,
         },
@@ -131,9 +132,10 @@ impl Backend for Cpu {
 fn prepare(kernel: Kernel) -> Result<Box<dyn Prepared>> {
     Ok(match kernel {
         Kernel::Fused(kernel) => crate::fused::prepare(kernel)?,
-        Kernel::MatMul(kernel) => Box::new(Matmul::new(kernel)?),
-        Kernel::GatherMatMul(kernel) => Box::new(GatherGemm::new(kernel)?),
-        Kernel::Convolve(kernel) => crate::convolution::prepare(*kernel)?,
+        Kernel::MatMul(kernel) => Box::new(Matmul::new(kernel, None)?),
+        Kernel::GatherMatMul(kernel) => Box::new(GatherGemm::new(kernel, None)?),
+        Kernel::Convolve(kernel) => crate::convolution::prepare(*kernel, None)?,
+        Kernel::WithEpilogue(kernel) => crate::epilogue::prepare(*kernel)?,
         Kernel::Gather(kernel) => Box::new(Gathering::new(kernel)?),
         Kernel::Scatter(kernel) if kernel.accumulates_wide() => {
             Box::new(HalfScattering::new(kernel)?)
@@ -142,7 +144,7 @@ fn prepare(kernel: Kernel) -> Result<Box<dyn Prepared>> {
         Kernel::Scan(kernel) => Box::new(Scanning::new(kernel)?),
         Kernel::Attention(kernel) => crate::attention::prepare(*kernel)?,
         Kernel::Linalg(call) => crate::linalg::prepare(call),
-        Kernel::Custom(_) | Kernel::WithEpilogue(_) => return Err(weir_ir::backend::needs_gpu()),
+        Kernel::Custom(_) => return Err(weir_ir::backend::needs_gpu()),
         Kernel::Search(kernel) => Box::new(crate::search::Searching(kernel)),
         Kernel::Sort(kernel) => Box::new(Sorting::new(kernel)),
     })

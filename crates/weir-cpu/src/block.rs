@@ -2,7 +2,7 @@
 
 use crate::number::with_size;
 #[cfg(target_arch = "x86_64")]
-use crate::simd::{Isa, prefetch_far, x86};
+use crate::simd::{Isa, Square, Vector, prefetch_far, x86};
 use crate::simd::{keep_loop, vectorized};
 use std::array;
 
@@ -63,23 +63,43 @@ pub unsafe fn copy(size: usize, to: Block, from: Block, rows: usize, columns: us
 /// Both runs are valid, and they do not overlap.
 #[inline(always)]
 pub unsafe fn copy_bytes(to: *mut u8, from: *const u8, bytes: usize) {
-    type Line = [u8; 64];
-    // SAFETY: the caller's promise. The last line overlaps the one before, to leave no tail.
+    // SAFETY: the caller's promise.
     unsafe {
-        let Some(last) = bytes.checked_sub(size_of::<Line>()) else {
+        if bytes < size_of::<Line>() {
             return to.copy_from_nonoverlapping(from, bytes);
-        };
+        }
         vectorized(
             #[inline(always)]
             move || {
-                let copy = |at| to.add(at).cast::<Line>().write(from.add(at).cast::<Line>().read());
-                for at in (0..last).step_by(size_of::<Line>()) {
-                    copy(at);
-                    keep_loop();
-                }
-                copy(last);
+                fill_lines(
+                    to,
+                    bytes,
+                    #[inline(always)]
+                    |at| from.add(at).cast::<Line>().read(),
+                )
             },
         );
+    }
+}
+
+type Line = [u8; 64];
+
+/// Writes the line that `make` gives for each offset. The last overlaps the one before, to leave no
+/// tail.
+///
+/// # Safety
+/// `to` has `bytes`, which are at least a line.
+#[inline(always)]
+unsafe fn fill_lines(to: *mut u8, bytes: usize, make: impl Fn(usize) -> Line) {
+    let (mut at, last) = (0, bytes - size_of::<Line>());
+    // SAFETY: the caller's promise.
+    unsafe {
+        while at < last {
+            to.add(at).cast::<Line>().write(make(at));
+            keep_loop();
+            at += size_of::<Line>();
+        }
+        to.add(last).cast::<Line>().write(make(last));
     }
 }
 
@@ -101,6 +121,8 @@ unsafe fn copy_as<T: Copy>(to: Block, from: Block, rows: usize, columns: usize) 
         false => (to, from, rows, columns),
     };
     let chunked = to.column_stride == 1 && columns >= CHUNK;
+    let bytes = columns * size_of::<T>();
+    let has_lines = to.column_stride == 1 && bytes >= size_of::<Line>();
     if chunked && rows >= CHUNK && from.row_stride == 1 && from.column_stride.abs() > 1 {
         // SAFETY: the caller's promise.
         return unsafe { transpose::<T>(to, from, rows, columns) };
@@ -112,9 +134,29 @@ unsafe fn copy_as<T: Copy>(to: Block, from: Block, rows: usize, columns: usize) 
             // SAFETY: every access lies within the blocks.
             unsafe {
                 match from.column_stride {
-                    1 if chunked && columns > 32 * CHUNK => pairs.for_each(|(to, from)| {
-                        copy_bytes(to.cast(), from.cast(), columns * size_of::<T>());
-                    }),
+                    1 if has_lines => {
+                        for (to, from) in pairs {
+                            let from = from.cast::<Line>();
+                            fill_lines(
+                                to.cast(),
+                                bytes,
+                                #[inline(always)]
+                                |at| from.byte_add(at).read(),
+                            );
+                        }
+                    }
+                    0 if has_lines => {
+                        for (to, from) in pairs {
+                            let copies = [from.read_unaligned(); size_of::<Line>()];
+                            let line = copies.as_ptr().cast::<Line>().read();
+                            fill_lines(
+                                to.cast(),
+                                bytes,
+                                #[inline(always)]
+                                |_| line,
+                            );
+                        }
+                    }
                     1 if chunked => {
                         for (to, from) in pairs {
                             for start in chunk_starts(columns) {
@@ -154,6 +196,16 @@ unsafe fn copy_as<T: Copy>(to: Block, from: Block, rows: usize, columns: usize) 
 
 /// Copies contiguous columns to contiguous rows, a square at a time.
 unsafe fn transpose<T: Copy>(to: Block, from: Block, rows: usize, columns: usize) {
+    // Short columns that adjoin are read faster in the order of memory, which small squares keep.
+    #[cfg(target_arch = "x86_64")]
+    if size_of::<T>() == 4
+        && rows.min(columns) >= 16
+        && from.column_stride.abs() > 32
+        && Isa::current() == Isa::Avx512
+    {
+        // SAFETY: the caller's promise, and the processor has AVX-512.
+        return unsafe { transpose_lines(to, from, rows, columns) };
+    }
     #[cfg(target_arch = "x86_64")]
     if size_of::<T>() <= 8 && Isa::current() >= Isa::Avx2 {
         // The processor would follow one long column, but starts over on each of these.
@@ -200,4 +252,38 @@ unsafe fn transpose<T: Copy>(to: Block, from: Block, rows: usize, columns: usize
             }
         }
     }
+}
+
+/// [`transpose`] for four-byte elements, in squares whose sides are whole cache lines.
+#[cfg(target_arch = "x86_64")]
+#[expect(clippy::needless_range_loop, reason = "plain loops are unrolled into registers")]
+unsafe fn transpose_lines(to: Block, from: Block, rows: usize, columns: usize) {
+    const SIDE: usize = x86::F32x16::LANES;
+    let starts =
+        |length: usize| (0..length.div_ceil(SIDE)).map(move |it| (it * SIDE).min(length - SIDE));
+    x86::F32x16::enabled(
+        #[inline(always)]
+        move || {
+            for column in starts(columns) {
+                for row in starts(rows) {
+                    let mut square = [x86::F32x16::splat(0.0); SIDE];
+                    // SAFETY: the square lies within the blocks.
+                    unsafe {
+                        for index in 0..SIDE {
+                            square[index] = x86::F32x16::load(from.element(row, column + index));
+                            if rows >= 4 * SIDE {
+                                prefetch_far(
+                                    from.element::<f32>(row, column + SIDE + index).cast(),
+                                );
+                            }
+                        }
+                        x86::F32x16::transpose(&mut square);
+                        for index in 0..SIDE {
+                            square[index].store(to.element(row + index, column));
+                        }
+                    }
+                }
+            }
+        },
+    );
 }

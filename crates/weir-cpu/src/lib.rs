@@ -9,6 +9,7 @@ mod background;
 mod block;
 mod convolution;
 mod elementwise;
+mod epilogue;
 mod fused;
 mod indexing;
 mod launch;

@@ -71,12 +71,16 @@ macro_rules! with_combine {
 }
 pub(crate) use with_combine;
 
+type Columns = unsafe fn(out: *mut u8, from: *const u8, count: usize, width: usize);
+
 /// The loops of one op and dtype. Their ranges must be valid, and must not overlap.
 #[derive(Clone, Copy)]
 pub struct Reducer {
     /// Reduces each of `count` rows of `length` elements.
     pub rows: unsafe fn(out: *mut u8, from: *const u8, count: usize, length: usize),
-    /// The bytes in an element that `rows` reads.
+    /// If the elements are widened: reduces each column of `count` rows of `width`, from the top.
+    pub columns: Option<Columns>,
+    /// The bytes in an element that `rows` and `columns` read.
     pub element_size: usize,
     /// Combines `count` rows of `width` elements, one after another, into the row `totals`.
     pub absorb: unsafe fn(totals: *mut u8, from: *const u8, count: usize, width: usize),
@@ -86,16 +90,20 @@ impl Reducer {
     pub fn new(op: ReduceOp, dtype: DType) -> Option<Reducer> {
         let reducer = with_combine!(op, inexact, dtype, |T, C| Reducer {
             rows: rows::<T, T, C, false>,
+            columns: None,
             element_size: size_of::<T>(),
             absorb: absorb::<T, C>,
         })?;
         Some(if dtype == DType::F32 { Reducer { rows: f32_rows(op), ..reducer } } else { reducer })
     }
 
-    /// The sum of `f64`s, whose `rows` widen them from `f32`s, and may square them.
+    /// The sum of `f64`s, whose `rows` and `columns` widen them from `f32`s, and may square them.
     pub fn widening(squares: bool) -> Reducer {
         let rows = if squares { rows::<f32, f64, Sum, true> } else { rows::<f32, f64, Sum, false> };
-        Reducer { rows, element_size: size_of::<f32>(), absorb: absorb::<f64, Sum> }
+        let columns = Some(
+            if squares { widened_columns::<true> } else { widened_columns::<false> } as Columns,
+        );
+        Reducer { rows, columns, element_size: size_of::<f32>(), absorb: absorb::<f64, Sum> }
     }
 
     /// Combines `count` rows of `width` elements pairwise, into the first.
@@ -148,6 +156,44 @@ unsafe fn absorb<T: Number, C: Combine<T>>(
                         *total = C::update(*total, *from.add(row * width + column));
                     }
                 }
+            }
+        },
+    );
+}
+
+unsafe fn widened_columns<const SQUARES: bool>(
+    out: *mut u8,
+    from: *const u8,
+    count: usize,
+    width: usize,
+) {
+    // SAFETY: the contract of `Reducer`.
+    let (totals, all) = unsafe {
+        (
+            std::slice::from_raw_parts_mut(out.cast::<f64>(), width),
+            std::slice::from_raw_parts(from.cast::<f32>(), count * width),
+        )
+    };
+    let term = |element: f32| f64::from(element) * if SQUARES { element.into() } else { 1.0 };
+    vectorized(
+        #[inline(always)]
+        move || {
+            // Adding to -0 changes no number.
+            const INTERLEAVE: usize = 32;
+            if let Ok(totals) = <&mut [f64; INTERLEAVE]>::try_from(&mut *totals) {
+                let mut own = [-0.0; INTERLEAVE];
+                for row in all.as_chunks::<INTERLEAVE>().0 {
+                    for lane in 0..INTERLEAVE {
+                        own[lane] += term(row[lane]);
+                    }
+                    keep_loop();
+                }
+                *totals = own;
+                return;
+            }
+            totals.fill(-0.0);
+            for row in all.chunks_exact(width) {
+                totals.iter_mut().zip(row).for_each(|(total, &next)| *total += term(next));
             }
         },
     );
@@ -209,7 +255,7 @@ fn f32_rows(op: ReduceOp) -> unsafe fn(*mut u8, *const u8, usize, usize) {
     }
 }
 
-/// The order of `f32` rows, which [`avx2`] and `fused::transposed_sum` repeat. Eight lanes start
+/// The order of `f32` rows, which [`avx2`] and `fused::transposed_total` repeat. Eight lanes start
 /// from the row's tail, take each block of 32 elements pairwise, then the other whole vectors, and
 /// are combined by halves.
 unsafe fn rows_in_blocks<C: Combine<f32>>(

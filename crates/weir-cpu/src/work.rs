@@ -1,7 +1,7 @@
 //! How long kernels take on a CPU.
 
 use crate::linalg::MAX_KEPT_LENGTH;
-use weir_ir::kernel::{Kernel, Op, Value};
+use weir_ir::kernel::{Fused, Kernel, Op, Value};
 use weir_ir::linalg::{LinalgCall, LinalgOp};
 use weir_ir::shape::element_count;
 use weir_ir::{BinaryOp, DType, ScanOp};
@@ -16,9 +16,9 @@ pub fn work(kernel: &Kernel) -> u64 {
         _ => 8,
     };
     let factor = match kernel {
-        Kernel::Fused(fused) => {
-            let each = fused.values.iter().map(cost).sum::<u64>() + 8;
-            return (element_count(&fused.dims) as u64).saturating_mul(each);
+        Kernel::Fused(fused) => return of_fused(fused),
+        Kernel::WithEpilogue(it) => {
+            return work(&it.producer).saturating_add(of_fused(&it.epilogue));
         }
         Kernel::MatMul(matmul) => arithmetic(matmul.a.dtype),
         Kernel::Convolve(convolve) => 2 * arithmetic(convolve.dtype),
@@ -33,6 +33,11 @@ pub fn work(kernel: &Kernel) -> u64 {
         _ => 8,
     };
     kernel.work().saturating_mul(factor)
+}
+
+fn of_fused(fused: &Fused) -> u64 {
+    let each = fused.values.iter().map(cost).sum::<u64>() + 8;
+    (element_count(&fused.dims) as u64).saturating_mul(each)
 }
 
 fn cost(value: &Value) -> u64 {

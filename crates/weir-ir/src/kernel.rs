@@ -197,10 +197,12 @@ pub struct MatMul {
     pub n: usize,
     pub k: usize,
     pub a: Access,
+    /// It has the dtype of `a`, or 16 bits if [`crate::Target::widening_matmul_rows`] allows.
     pub b: Access,
     pub addend: Option<Addend>,
-    /// Of `out` and `c`: that of `a` and `b`. If `a` is column-major and the target has a
-    /// [`crate::RowTiling`], it may be their accumulator's, and `c` may be `out` itself.
+    /// Of `out` and `c`: that of `a`. If `a` is column-major and the target has a
+    /// [`crate::RowTiling`], it may be its accumulator's. In that dtype `c` may be `out` itself,
+    /// with both factors 1.
     pub dtype: DType,
     /// Contiguous.
     pub out: Arg,

@@ -26,6 +26,8 @@ pub struct Target {
     pub shared_scatter_sort: bool,
     /// Whether it runs such a kernel, and gains by it.
     pub takes_epilogue: Option<fn(&WithEpilogue) -> bool>,
+    /// The most rows of a float32 matmul that widens 16-bit weights as it reads them.
+    pub widening_matmul_rows: usize,
     /// Without it, products are never tiled.
     pub row_tiling: Option<RowTiling>,
     /// Whether it gives [`crate::attention::Backward::mask_gradient`].
@@ -42,7 +44,7 @@ pub struct Target {
 pub struct RowTiling {
     /// The size of the smallest such product.
     pub min_bytes: usize,
-    /// The most rows in a tile: a multiple of 512.
+    /// The most rows in a tile, unless so few would make it tiny: a multiple of 512.
     pub rows: usize,
 }
 

@@ -8,6 +8,7 @@
 //! | schedule | `schedule/` | Orders the nodes so that more of them fuse |
 //! | lower | `lower/`, `layout/`, `fuse/` | Makes each node a view, a fused op or a kernel of its own |
 //! | tile | `memory/tile_rows.rs` | Runs a very wide product and its readers a few rows at a time |
+//! | prologue | `fuse/prologue.rs` | Lets a matmul of few rows widen its weights itself |
 //! | epilogue | `fuse/epilogue.rs` | Makes elementwise kernels the epilogues of products |
 //! | donate | `memory/donate.rs` | Writes results over dead operands, and elides copies |
 //! | place | `memory/` | Forms concurrent kernel groups, and gives each buffer its memory |
@@ -95,6 +96,9 @@ fn run_passes(
 
     memory::tile_rows(&mut program, target.row_tiling);
     print("tile", &program);
+
+    fuse::fold_casts_of_weights(&mut program, target.widening_matmul_rows);
+    print("prologue", &program);
 
     fuse::attach_epilogues(&mut program, target);
     print("epilogue", &program);

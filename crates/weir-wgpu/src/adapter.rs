@@ -96,6 +96,7 @@ impl Adapter {
                 gather_in_scatter: false,
                 attention_mask_gradient: false,
                 shared_scatter_sort: false,
+                widening_matmul_rows: 0,
                 takes_epilogue: None,
                 row_tiling: None,
                 // Attention keeps whole rows of sums in registers, and counts positions in 32 bits.

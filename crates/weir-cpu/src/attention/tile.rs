@@ -48,8 +48,16 @@ impl<E: Real> AttentionOp<E> {
     /// As for a [`MicroPanelGemm`], with any number of rows. The rows of `b` are contiguous.
     pub unsafe fn multiply(&self, out: Block, [a, b]: [Block; 2], sizes: [usize; 3], adds: bool) {
         let ([rows, kc, columns], b) = (sizes, self.wide.in_rows(b));
-        let call =
-            MicroPanelGemm { rows, columns, kc, a, b, out, accumulate: adds, prefetcher: None };
+        let call = MicroPanelGemm {
+            rows,
+            columns,
+            kc,
+            a,
+            b,
+            out,
+            addend: adds.then_some(out),
+            prefetchers: &[],
+        };
         // SAFETY: the caller's promise.
         unsafe { self.wide.multiply_rows(call) };
     }

@@ -8,10 +8,13 @@ use super::loops::{Channels, Dots, Loops, Patches};
 use super::phase::{Cursor, PatchRun, Phase};
 use super::{even_part, is_depthwise, pitch};
 use crate::block::Block;
+use crate::fused::{Epilogue, Site};
 use crate::launch::{Launch, Needs, Prepared, aligned};
 use crate::matmul::blas::Blas;
 use crate::matmul::micro_kernel::{MR, MicroPanelGemm};
 use crate::matmul::pack::PackedB;
+use crate::matmul::prefetch::BlockPrefetcher;
+use smallvec::SmallVec;
 use weir_ir::convolution::{Convolution, Convolve, Role};
 
 const MAX_KC: usize = 384;
@@ -65,6 +68,7 @@ pub struct ImplicitGemm {
     /// Where a worker's buffers start. Its patches come first.
     sums_at: usize,
     staging_at: usize,
+    epilogue: Option<Epilogue>,
     needs: Needs,
 }
 
@@ -160,8 +164,16 @@ impl ImplicitGemm {
             group_bytes,
             sums_at,
             staging_at,
+            epilogue: None,
             needs,
         }
+    }
+
+    /// Every place of the destination must be in a phase.
+    pub fn with_epilogue(mut self, mut epilogue: Epilogue) -> ImplicitGemm {
+        self.kernel.out = epilogue.kept_product.unwrap_or(self.kernel.out);
+        epilogue.reserve(&mut self.needs);
+        ImplicitGemm { epilogue: Some(epilogue), ..self }
     }
 
     /// A group's packed weights from an offset in K and a feature on, for [`ConvMethod::Gemm`].
@@ -235,6 +247,7 @@ impl ImplicitGemm {
         pieces: &[PatchRun],
         (step, kc): (usize, usize),
         accumulate: bool,
+        prefetchers: &[BlockPrefetcher],
     ) {
         let ImplicitGemm { ref blas, ref loops, .. } = *self;
         let ConvTask { source, rows, columns, weights, column, sums, scratch, .. } = *task;
@@ -254,9 +267,17 @@ impl ImplicitGemm {
                             (first, end) = (row, task.rows.min(row + together));
                             (loops.gather)(&mut cursor, patches(end - first), gathered);
                         }
-                        let (a, prefetcher) = (gathered.at(row - first, 0, blas.size), None);
-                        let call =
-                            MicroPanelGemm { rows, columns, kc, a, b, out, accumulate, prefetcher };
+                        let a = gathered.at(row - first, 0, blas.size);
+                        let call = MicroPanelGemm {
+                            rows,
+                            columns,
+                            kc,
+                            a,
+                            b,
+                            out,
+                            addend: accumulate.then_some(out),
+                            prefetchers,
+                        };
                         (blas.multiply)(&call);
                     }
                 }
@@ -284,7 +305,7 @@ impl ImplicitGemm {
         &self,
         launch: &Launch,
         index: usize,
-        scratch: *mut u8,
+        (scratch, site): (*mut u8, Option<Site>),
         pieces: &mut Vec<PatchRun>,
     ) {
         let ImplicitGemm { ref kernel, ref blas, channels, features, .. } = *self;
@@ -299,7 +320,10 @@ impl ImplicitGemm {
         let out = Block::rows(launch.address(kernel.out), self.groups * features);
         let out = out.at(0, group * features + column, blas.stored_size);
 
-        let in_place = phase.is_whole() && blas.narrow.is_none();
+        let site = site.map(|site| site.at(0, group * features + column));
+
+        let in_place =
+            phase.is_whole() && blas.narrow.is_none() && site.is_none_or(Site::keeps_product);
         let sums = match in_place {
             true => out.at(row, 0, blas.size),
             false => Block::rows(scratch.wrapping_add(self.sums_at), columns),
@@ -319,19 +343,30 @@ impl ImplicitGemm {
             let kc = part.min(phase.patch_size() - step);
             phase.cut(step..step + kc, shift, joined, pieces);
             let steps = (stage.taps_before * channels + step, kc);
+            let mut prefetchers = SmallVec::new();
+            if let Some(site) = site.filter(|_| phase.is_whole() && step + kc == phase.patch_size())
+            {
+                let tiles = rows.div_ceil(MR) * columns.div_ceil(blas.nr);
+                site.at(row, 0).add_prefetchers(&mut prefetchers, [rows, columns], tiles);
+            }
             // SAFETY: the caller's promise.
-            unsafe { self.multiply(&task, pieces, steps, step > 0) };
+            unsafe { self.multiply(&task, pieces, steps, step > 0, &prefetchers) };
         }
 
-        let (mut cursor, mut row) = (task.cursor, 0);
-        while !in_place && row < rows {
-            let run = cursor.run(rows - row);
+        let (mut done, step) = (0, if phase.is_whole() { 1 } else { phase.step() });
+        while (!in_place || site.is_some()) && done < rows {
+            let cursor = phase.cursor(row + done);
+            let most = Epilogue::tile_rows(columns).max(MR).min(rows - done);
+            let run = if phase.is_whole() { most } else { cursor.run(most) };
             let to = out.at(cursor.destination(), 0, blas.stored_size);
-            let to = Block { row_stride: to.row_stride * phase.step() as isize, ..to };
-            // SAFETY: the caller's promise; tasks write separate elements. No staging is needed.
-            unsafe { blas.store(to, sums.at(row, 0, blas.size), run, columns, scratch) };
-            cursor.advance(run);
-            row += run;
+            let to = Block { row_stride: to.row_stride * step as isize, ..to };
+            let site = site.map(|site| site.at(cursor.destination(), 0).every(step));
+            // SAFETY: the caller's promise; tasks write separate elements. The patches are used up,
+            // so their memory is free to stage in.
+            unsafe {
+                blas.deliver((to, site), sums.at(done, 0, blas.size), [run, columns], scratch)
+            };
+            done += run;
         }
     }
 }
@@ -342,7 +377,8 @@ impl Prepared for ImplicitGemm {
     }
 
     fn footprint(&self) -> usize {
-        size_of_val(self) + size_of_val(&self.stages[..])
+        let epilogue = self.epilogue.as_ref().map_or(0, Epilogue::footprint);
+        size_of_val(self) + size_of_val(&self.stages[..]) + epilogue
     }
 
     unsafe fn run(&self, launch: &Launch) {
@@ -367,7 +403,11 @@ impl Prepared for ImplicitGemm {
         launch.share(count, |scratch, tasks| {
             let mut pieces = Vec::new();
             // SAFETY: the caller's promise.
-            tasks.for_each(|task| unsafe { self.compute(launch, task, scratch, &mut pieces) });
+            unsafe {
+                let epilogue = self.epilogue.as_ref().map(|it| it.worker(launch, scratch));
+                let site = epilogue.as_ref().map(|it| it.site());
+                tasks.for_each(|task| self.compute(launch, task, (scratch, site), &mut pieces));
+            }
         });
     }
 }

@@ -16,25 +16,33 @@
 //! | patch | The elements that the filter covers at one place: a row of the im2col matrix |
 //! | source, destination | What is read and written: input and output, or for dgrad the reverse |
 
+mod depthwise;
 mod implicit_gemm;
 mod loops;
 mod phase;
 mod wgrad;
 mod winograd;
 
+use crate::fused::Epilogue;
 use crate::launch::{Prepared, undefined};
 use crate::matmul::blas::Blas;
 use crate::pool;
 use loops::Loops;
+use phase::Phase;
 use weir_ir::Result;
 use weir_ir::convolution::{Convolution, Convolve, Role};
 use winograd::Transforms;
 
-pub fn prepare(kernel: Convolve) -> Result<Box<dyn Prepared>> {
+/// It has an epilogue only if it [`can_take_epilogue`].
+pub fn prepare(kernel: Convolve, epilogue: Option<Epilogue>) -> Result<Box<dyn Prepared>> {
     let (blas, loops) = Blas::new(kernel.dtype)
         .zip(Loops::new(kernel.dtype))
         .ok_or_else(|| undefined("Convolve", kernel.dtype))?;
     let workers = pool::workers_for(kernel.convolution.multiply_adds() / blas.lanes);
+    if let Some(epilogue) = epilogue {
+        let direct = implicit_gemm::ImplicitGemm::new(kernel, blas, loops, workers);
+        return Ok(Box::new(direct.with_epilogue(epilogue)));
+    }
     let transforms =
         Transforms::new(kernel.dtype).filter(|_| winograd::pays(&kernel.convolution, &blas));
     Ok(match (kernel.convolution.result, transforms) {
@@ -60,6 +68,17 @@ pub fn prepare(kernel: Convolve) -> Result<Box<dyn Prepared>> {
             ))
         }
     })
+}
+
+/// Whether each element of the result is finished just once, by [`implicit_gemm`]. Winograd's method
+/// may do an image again, by when an epilogue could have overwritten what it loads.
+pub fn can_take_epilogue(&Convolve { ref convolution, dtype, .. }: &Convolve) -> bool {
+    let reaches_all = || {
+        let reached = Phase::backward(convolution).iter().map(Phase::place_count).sum::<usize>();
+        reached == convolution.batch * convolution.places(Role::Input)
+    };
+    Blas::new(dtype).is_some_and(|blas| !winograd::pays(convolution, &blas))
+        && (convolution.result == Role::Output || reaches_all())
 }
 
 /// The lanes that count where a choice decides the order of summation: those of the widest vectors,

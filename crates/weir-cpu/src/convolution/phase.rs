@@ -236,7 +236,13 @@ impl Cursor<'_> {
             }
             line = line * lines[axis].source_length + at;
         }
-        let offset = corner(2) * *pixel as isize + piece.offsets[2];
-        Some((line * lines[2].source_length * pixel, offset))
+        Some((line * lines[2].source_length * pixel, self.corner() + piece.offsets[2]))
+    }
+
+    /// The offset in each of its lines at which this place's patch starts.
+    #[inline(always)]
+    pub fn corner(&self) -> isize {
+        let Phase { lines: [.., across], pixel, .. } = self.phase;
+        (across.start + (self.at[2] * across.stride) as isize) * *pixel as isize
     }
 }

@@ -256,15 +256,16 @@ impl Wgrad {
                 // A micro-panel of the right operand stays in L1 while those of the left go past
                 // it.
                 for column in (0..columns).step_by(blas.nr) {
+                    let out = sums.at(0, column, size);
                     blas.multiply_rows(MicroPanelGemm {
                         rows,
                         columns: blas.nr.min(columns - column),
                         kc,
                         a,
                         b: blas.in_rows(b.at(0, column, size)),
-                        out: sums.at(0, column, size),
-                        accumulate,
-                        prefetcher: None,
+                        out,
+                        addend: accumulate.then_some(out),
+                        prefetchers: &[],
                     });
                 }
             }

@@ -270,7 +270,7 @@ impl Builder<'_> {
             Op::Binary(BinaryOp::Mul, a, b) if a == b => (a, true),
             _ => (terms, false),
         };
-        let applies = op == ReduceOp::Sum && self.grid.extent.inner == 1 && !self.grid.transposed;
+        let applies = op == ReduceOp::Sum && self.grid.extent.inner == 1;
         Some((Reducer::widening(squares), self.before_cast(cast).filter(|_| applies)?))
     }
 

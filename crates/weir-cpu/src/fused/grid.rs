@@ -113,6 +113,22 @@ impl Grid {
         grid(Sweep::Tiles, [1, extent.elements() / columns, columns], 0..start.unwrap_or(rank))
     }
 
+    /// For an epilogue's matrix, whose tiles its producer chooses. None is larger than the first.
+    pub fn of_blocks() -> Grid {
+        Grid {
+            sweep: Sweep::Tiles,
+            extent: Extent { outer: 2 * TILE, reduced: 1, inner: 1 },
+            planes: 1,
+            rows: 2,
+            columns: TILE,
+            tile_rows: 1,
+            tile_columns: TILE,
+            moving: 0..1,
+            crossing: None,
+            transposed: false,
+        }
+    }
+
     fn across(&self) -> usize {
         self.columns.div_ceil(self.tile_columns)
     }

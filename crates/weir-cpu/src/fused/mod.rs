@@ -4,31 +4,34 @@
 //!
 //! [`grid`] cuts the index space into tiles, [`graph`] turns the kernel's values into loops,
 //! [`schedule`] orders those and allocates their *registers*, which are buffers of one tile, and
-//! [`worker`] runs them. [`panels`] serves transposed loads, and [`iota`] coordinates.
+//! [`worker`] runs them. [`panels`] serves transposed loads, and [`iota`] coordinates. [`epilogue`]
+//! runs the same loops inside a product.
 
+mod epilogue;
 mod graph;
 mod grid;
 mod iota;
 mod panels;
 mod prefetch;
 mod schedule;
-mod transposed_sum;
+mod transposed_total;
 mod worker;
 
 use crate::launch::{Launch, Needs, Prepared, aligned};
 use crate::pool;
+pub use epilogue::{Epilogue, EpilogueWorker, Site};
 use graph::{LoopGraph, MemoryStream};
 use grid::{Grid, Sweep};
 use panels::TransposedPanels;
 use schedule::Schedule;
-use transposed_sum::TransposedSum;
+use transposed_total::TransposedTotal;
 use weir_ir::Result;
 use weir_ir::kernel::Fused;
 use worker::Worker;
 
 pub fn prepare(kernel: Fused) -> Result<Box<dyn Prepared>> {
-    Ok(match TransposedSum::new(&kernel) {
-        Some(sum) => Box::new(sum),
+    Ok(match TransposedTotal::new(&kernel) {
+        Some(total) => Box::new(total),
         None => Box::new(Interpreter::new(kernel)?),
     })
 }
@@ -44,7 +47,7 @@ pub struct Interpreter {
     splits: bool,
     /// Bytes of partial results for each `Reduce`.
     partial_bytes: usize,
-    /// Whether its data is likely to lie beyond L2, and it has enough steps to hide a prefetch
+    /// Whether its data may well lie beyond L2, and it has enough steps to hide a prefetch
     /// behind.
     prefetches: bool,
     needs: Needs,
@@ -93,7 +96,9 @@ impl Interpreter {
             shared: if splits { partials } else { 0 },
         };
         let has_steps = schedule.steps.len() > 4 && graph.cost() > 8;
-        let prefetches = kernel.extent().elements() >= 1 << 17 && (has_steps || panels.is_some());
+        // A long program, such as an optimizer's, hides a prefetch even where none was needed.
+        let fewest = if schedule.steps.len() >= 16 { 1 << 12 } else { 1 << 17 };
+        let prefetches = kernel.extent().elements() >= fewest && (has_steps || panels.is_some());
         let streams = graph.streams;
         Ok(Interpreter {
             grid,

@@ -10,9 +10,13 @@ use crate::block::{self, Block};
 use crate::launch::Launch;
 use crate::layout::Tile;
 use crate::reduce::Reducer;
+use crate::simd::prefetch;
 use std::cell::Cell;
 use std::mem::MaybeUninit;
 use weir_ir::kernel::{Extent, Level};
+
+/// With this many short streams, as a loop's step has, the hardware prefetcher is of little help.
+const MANY_STREAMS: usize = 8;
 
 pub struct Worker<'a> {
     kernel: &'a Interpreter,
@@ -59,6 +63,9 @@ impl<'a> Worker<'a> {
         let Interpreter { grid, schedule, .. } = self.kernel;
         let place = grid.tile(tile);
         self.prefetch_after(place.elements, schedule.main.len());
+        if !self.kernel.prefetches && self.kernel.streams.len() >= MANY_STREAMS {
+            self.prefetch_now(place.elements);
+        }
         self.run(&schedule.main, &place, Share::default());
     }
 
@@ -93,6 +100,18 @@ impl<'a> Worker<'a> {
                 },
             );
             self.prefetcher.plan(ranges, steps);
+        }
+    }
+
+    /// Asks for all of a tile's memory at once, so that its streams' misses overlap.
+    fn prefetch_now(&self, tile: Tile) {
+        for stream in self.kernel.streams.iter().filter(|stream| stream.flows) {
+            let memory = self.launch.address(stream.address);
+            stream.layout.runs(tile, |run, offset, stride| {
+                let start = memory.wrapping_offset(offset * stream.size as isize);
+                let bytes = if stride == 1 { run.len() * stream.size } else { 0 };
+                (0..bytes).step_by(64).for_each(|at| prefetch(start.wrapping_add(at)));
+            });
         }
     }
 
@@ -323,11 +342,15 @@ unsafe fn reduce_runs(reducer: Reducer, size: usize, out: *mut u8, from: *mut u8
     let mut buffer = Lines(MaybeUninit::uninit());
     let (steps, whole) = (buffer.0.as_mut_ptr().cast::<u8>(), length / RUN);
     let reduce = |first: usize, count: usize, length: usize| {
-        let runs = Block::rows(from, RUN).at(first, 0, size);
+        let runs = Block::rows(from, RUN).at(first, 0, reducer.element_size);
         // SAFETY: `from` holds these runs, the buffer has room for them, and `out` for their
         // results.
         unsafe {
-            block::copy(size, Block::rows(steps, count), runs.transposed(), length, count);
+            let turned = Block::rows(steps, count);
+            block::copy(reducer.element_size, turned, runs.transposed(), length, count);
+            if let Some(columns) = reducer.columns {
+                return columns(out.add(first * size), steps, length, count);
+            }
             (reducer.absorb)(steps, steps.add(count * size), length - 1, count);
             block::copy_bytes(out.add(first * size), steps, count * size);
         }

@@ -17,6 +17,9 @@ pub struct Blas {
     /// Bytes in a stored element, and in an accumulated one.
     pub stored_size: usize,
     pub size: usize,
+    /// Bytes in an element of a result or an addend, and in one of `b`.
+    pub result_size: usize,
+    pub weight_size: usize,
     pub lanes: usize,
     /// The columns in a micro-panel of `b`.
     pub nr: usize,
@@ -58,6 +61,8 @@ impl Blas {
             dtype,
             stored_size: dtype.size(),
             size: wide.size(),
+            result_size: dtype.size(),
+            weight_size: dtype.size(),
             lanes: V::LANES,
             nr: micro_kernel::panel_vectors::<V>() * V::LANES,
             widen: elementwise::cast(dtype, wide).filter(|_| wide != dtype),
@@ -69,6 +74,17 @@ impl Blas {
             gemv_axpy: gemv::gemv_axpy::<T, V>,
             blend: blend::<V::Element>,
         })
+    }
+
+    /// The same, for results and addends in the accumulator's dtype.
+    pub fn unrounded(self) -> Blas {
+        Blas { result_size: self.size, narrow: None, ..self }
+    }
+
+    /// The same, for a `b` in another dtype with this accumulator. Only its GEMV can be used.
+    pub fn widening(self, weights: Blas) -> Blas {
+        let Blas { weight_size, gemv_dot, gemv_axpy, .. } = weights;
+        Blas { weight_size, gemv_dot, gemv_axpy, ..self }
     }
 
     /// Whether the dtype is multiplied two terms at a time, by `vdpbf16ps`.
@@ -91,6 +107,9 @@ impl Blas {
             unsafe { (self.multiply)(&call) };
             call.a = call.a.at(call.rows, 0, self.size);
             call.out = call.out.at(call.rows, 0, self.size);
+            if let Some(addend) = &mut call.addend {
+                *addend = addend.at(call.rows, 0, self.size);
+            }
             left -= call.rows;
         }
     }

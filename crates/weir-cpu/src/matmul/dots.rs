@@ -36,11 +36,11 @@ impl Dots {
 
     /// # Safety
     /// `operands` gives valid ones for each entry of the batch, and the launch meets the needs.
-    pub unsafe fn run(
+    pub unsafe fn run<'a>(
         &self,
         blas: &Blas,
         launch: &Launch,
-        operands: impl Fn(usize) -> Operands + Sync,
+        operands: impl Fn(usize) -> Operands<'a> + Sync,
     ) {
         let Sizes { batches, m, n, k } = self.sizes;
         let (results, runs) = (batches * m * n, k.div_ceil(RUN));
@@ -89,8 +89,12 @@ impl Dots {
             for result in tasks.flatten() {
                 // SAFETY: all runs are summed, and each task has results of its own.
                 unsafe {
-                    (self.add_runs)(sums(result, 0), runs);
-                    of(result).finish(blas, Block::rows(sums(result, 0), 1), 1, 1, scratch);
+                    let (part, total) = (of(result), sums(result, 0));
+                    if part.resumes {
+                        (blas.sum.absorb)(total, part.out.start, 1, 1);
+                    }
+                    (self.add_runs)(total, runs);
+                    part.finish(blas, Block::rows(total, 1), 1, 1, scratch);
                 }
             }
         });

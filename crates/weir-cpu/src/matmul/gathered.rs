@@ -9,6 +9,7 @@ use super::gemv::Gemv;
 use super::streamed::{Held, Storage, Streamed, takes_amx};
 use super::{Operands, Sizes};
 use crate::block::Block;
+use crate::fused::Epilogue;
 use crate::indexing::{IndexArrays, OUTSIDE};
 use crate::launch::{Launch, Needs, Prepared, undefined};
 use crate::layout::Layout;
@@ -33,6 +34,7 @@ pub struct GatherGemm {
     streamed: Streamed,
     /// For short segments of dense weights.
     gemv: Option<Gemv>,
+    epilogue: Option<Epilogue>,
     needs: Needs,
 }
 
@@ -43,7 +45,9 @@ fn expert_rows(stack: &Access, launch: &Launch, matrix: usize) -> Block {
 }
 
 impl GatherGemm {
-    pub fn new(kernel: GatherMatMul) -> Result<GatherGemm> {
+    /// With an epilogue it has no expert indices, which could leave rows out.
+    pub fn new(mut kernel: GatherMatMul, mut epilogue: Option<Epilogue>) -> Result<GatherGemm> {
+        kernel.out = epilogue.as_ref().and_then(|it| it.kept_product).unwrap_or(kernel.out);
         let GatherMatMul { batch, m, n, k, transposed, .. } = kernel;
         let dtype = kernel.x.dtype;
         let blas = Blas::new(dtype)
@@ -62,8 +66,9 @@ impl GatherGemm {
             .then(|| Gemv::with_columns(&blas, sizes.m, streamed.columns, transposed));
         let workers = workers.min(batch * m.div_ceil(streamed.rows) * n.div_ceil(streamed.columns));
         let private = streamed.scratch_bytes.max(gemv.as_ref().map_or(0, |it| it.scratch_bytes));
-        let needs = Needs { workers, private, shared: 0 };
-        Ok(GatherGemm { kernel, blas, index_arrays, storage, streamed, gemv, needs })
+        let mut needs = Needs { workers, private, shared: 0 };
+        epilogue.iter_mut().for_each(|it| it.reserve(&mut needs));
+        Ok(GatherGemm { kernel, blas, index_arrays, storage, streamed, gemv, epilogue, needs })
     }
 
     /// Segments of at most a task's rows. An entry whose expert index is out of range is in none,
@@ -103,12 +108,18 @@ impl Prepared for GatherGemm {
         self.needs
     }
 
+    fn footprint(&self) -> usize {
+        size_of_val(self) + self.epilogue.as_ref().map_or(0, Epilogue::footprint)
+    }
+
     unsafe fn run(&self, launch: &Launch) {
         let GatherGemm { blas, streamed, kernel, .. } = self;
         let GatherMatMul { n, k, ref x, ref weights, ref packing, out, .. } = *kernel;
         // SAFETY: the caller's promise.
         let (segments, across) = (unsafe { self.segments(launch) }, n.div_ceil(streamed.columns));
         launch.share(segments.len() * across, |scratch, tasks| {
+            // SAFETY: the caller's promise.
+            let epilogue = self.epilogue.as_ref().map(|it| unsafe { it.worker(launch, scratch) });
             let mut held = Held::default();
             for task in tasks {
                 let Segment { matrix, ref rows } = segments[task / across];
@@ -122,6 +133,8 @@ impl Prepared for GatherGemm {
                     b: if kernel.transposed { b.transposed() } else { b },
                     out: Block::rows(launch.address(out), n),
                     addend: None,
+                    resumes: false,
+                    site: epilogue.as_ref().map(|it| it.site()),
                 };
                 let column = task % across * streamed.columns;
                 let (part, m) = (whole.at(rows.start, column, blas), rows.len());

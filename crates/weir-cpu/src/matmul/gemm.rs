@@ -9,11 +9,14 @@
 //! can then be short, so that a worker whose core is slow holds up no other.
 
 use super::blas::Blas;
-use super::micro_kernel::{MR, MicroPanelGemm};
+use super::micro_kernel::{MR, MicroPanelGemm, NARROW_MR};
+use super::pack::PackedB;
 use super::prefetch::BlockPrefetcher;
-use super::{Operands, RUN, Sizes};
+use super::{FEW_ROWS, Operands, RUN, Sizes};
 use crate::block::Block;
+use crate::fused::Epilogue;
 use crate::launch::aligned;
+use smallvec::SmallVec;
 use std::ops::Range;
 
 const MAX_NC: usize = 1024;
@@ -33,6 +36,14 @@ pub struct Gemm {
     pub columns: usize,
     /// Whether `a` is too large for L2, so that its next block is worth prefetching.
     prefetches_a: bool,
+    /// Whether `b` fits L2 and meets so few rows that packing it would cost more than it saves.
+    spares_packing: bool,
+    /// Whether sums are made in the worker's memory, since `out` has another dtype or no memory.
+    has_own_sums: bool,
+    /// The factors that change no addend. A complex 1 would make a NaN of an infinity.
+    ones: Option<[u64; 2]>,
+    /// The rows that are finished together: whole micro-panels, which divide MC.
+    strip: usize,
     /// Where the worker's buffers start. The packed block of `b` comes first.
     packed_a_at: usize,
     staging_at: usize,
@@ -41,12 +52,12 @@ pub struct Gemm {
 }
 
 impl Gemm {
-    pub fn new(blas: &Blas, sizes: Sizes, workers: usize) -> Gemm {
+    pub fn new(blas: &Blas, sizes: Sizes, workers: usize, epilogue: Option<&Epilogue>) -> Gemm {
         let Sizes { batches, m, n, k } = sizes;
         let kc = k.min(RUN);
         let widest = (packed_bytes(blas) / (kc * blas.size)).min(MAX_NC);
         let mut across = n.div_ceil(widest / blas.nr * blas.nr);
-        if batches == 1 && m < n && across > workers {
+        if batches == 1 && m < n && (across > workers || n >= workers * blas.nr) {
             // Then no block is packed by two workers.
             across = across.next_multiple_of(workers);
         }
@@ -55,7 +66,9 @@ impl Gemm {
         let is_large = m >= MC && batches * m * n >= workers * ROUND_RESULTS;
         // Many tall tasks even out by themselves, and keep their results in cache.
         let is_uneven = batches * across * m.div_ceil(MAX_TASK_ROWS) < 16 * workers;
-        let round = if is_large && is_uneven && blas.narrow.is_none() { kc } else { k };
+        let has_own_sums =
+            blas.narrow.is_some() || epilogue.is_some_and(|it| it.kept_product.is_none());
+        let round = if is_large && is_uneven && !has_own_sums { kc } else { k };
         let tallest = match kc == round {
             true if batches * across * m < 8 * MC * workers => MC / 2,
             true => MC,
@@ -72,15 +85,21 @@ impl Gemm {
                 break;
             }
         }
-        let rows = m.div_ceil(down).next_multiple_of(MR);
-        let columns = n.div_ceil(across).next_multiple_of(blas.nr);
+        let is_narrow = n <= blas.lanes && m >= MC;
+        let rows = m.div_ceil(down).next_multiple_of(if is_narrow { MC / 2 } else { MR });
+        // Whole micro-panels would make few of them uneven.
+        let unit = if n / across < 4 * blas.nr { blas.nr / 2 } else { blas.nr };
+        let columns = n.div_ceil(across).next_multiple_of(unit);
         let bytes = |elements: usize| aligned(elements * blas.size);
         let packed_a_bytes = bytes(MC.min(rows) * packed_a_pitch(kc));
         let packed_a_at = aligned(blas.packed_bytes(kc, columns));
         let staging_at = packed_a_at + packed_a_bytes;
-        let staging = packed_a_bytes.max(bytes(kc * blas.nr)).max(bytes(2 * MR * columns));
+        let panels = epilogue.map_or(1, |_| Epilogue::tile_rows(columns.min(n)).div_ceil(MR));
+        let strip = if is_narrow { MC } else { MC.min(MR * panels.next_power_of_two()) };
+        let staging = packed_a_bytes.max(bytes(kc * blas.nr)).max(bytes(2 * strip * columns));
         let sums_at = staging_at + staging;
-        let scratch_bytes = sums_at + blas.narrow.map_or(0, |_| bytes(rows * columns));
+        let sums = if kc == k { strip } else { rows } * columns * usize::from(has_own_sums);
+        let scratch_bytes = sums_at + bytes(sums);
         let prefetches_a = batches * m * k * blas.size > 512 << 10 && m.min(MC) * kc >= 2048;
         Gemm {
             kc,
@@ -88,6 +107,10 @@ impl Gemm {
             rows,
             columns,
             prefetches_a,
+            spares_packing: m <= FEW_ROWS && n * k * blas.size <= 1 << 20,
+            has_own_sums,
+            ones: blas.dtype.is_float().then(|| [blas.factor(1.0); 2]),
+            strip,
             packed_a_at,
             staging_at,
             sums_at,
@@ -103,17 +126,27 @@ impl Gemm {
     pub unsafe fn run(
         &self,
         blas: &Blas,
-        task: Operands,
+        mut task: Operands,
         (Sizes { m, n, k, .. }, k_range): (Sizes, Range<usize>),
         scratch: *mut u8,
         packed: &mut Option<(Block, [usize; 2])>,
     ) {
         let staging = scratch.wrapping_add(self.staging_at);
+        // The micro-kernel can add to a single run what needs no factor and no widening.
+        let is_plain = |&mut (c, factors): &mut (Block, _)| {
+            self.kc == k
+                && blas.narrow.is_none()
+                && c.column_stride == 1
+                && Some(factors) == self.ones
+        };
+        let plain_addend = task.addend.take_if(is_plain).map(|(c, _)| c);
         let mut panels = |k_start: usize, kc: usize| {
             let b = task.b.at(k_start, 0, blas.stored_size);
             let in_l1 = kc * b.row_stride.unsigned_abs() * blas.size <= 16 << 10;
-            blas.unpacked(b, n).filter(|_| in_l1).unwrap_or_else(|| {
-                let panels = blas.packed(scratch, kc);
+            blas.unpacked(b, n).filter(|_| in_l1 || self.spares_packing).unwrap_or_else(|| {
+                // A narrow micro-panel has no gaps, which would leave sets of L1 unused.
+                let row_stride = n.next_multiple_of(blas.lanes).min(blas.nr) as isize;
+                let panels = PackedB { row_stride, ..blas.packed(scratch, kc) };
                 if packed.replace((b, [kc, n])) != Some((b, [kc, n])) {
                     // SAFETY: the caller's promise.
                     unsafe { blas.pack(panels, b, kc, n, staging) };
@@ -121,8 +154,15 @@ impl Gemm {
                 panels
             })
         };
-        let own_sums = Block::rows(scratch.wrapping_add(self.sums_at), self.columns);
-        let sums = if blas.narrow.is_some() { own_sums } else { task.out };
+        // The sums of a strip that starts at a row. Those of a single run are used up at once.
+        let sums = |row: usize| {
+            let own = Block::rows(scratch.wrapping_add(self.sums_at), n);
+            match self.has_own_sums {
+                true if self.kc == k => own,
+                true => own.at(row, 0, blas.size),
+                false => task.out.at(row, 0, blas.size),
+            }
+        };
         // Unpacked, a micro-panel of a transposed `a` takes a cache line for every element of K.
         let conflicts = (task.a.column_stride * blas.size as isize) % 256 == 0;
         let packs_a = blas.widen.is_some() || task.a.column_stride != 1 && (n > 64 || conflicts);
@@ -139,32 +179,49 @@ impl Gemm {
                     unsafe { blas.load(buffer, a, height, kc, staging) };
                     a = buffer;
                 }
-                let prefetcher = self.prefetches_a.then(|| {
+                let (tiles, is_last) =
+                    (height.div_ceil(MR) * n.div_ceil(blas.nr), k_start + kc == k);
+                let mut prefetchers = SmallVec::new();
+                if self.prefetches_a {
                     let wraps = ic + height == m && self.round > kc;
                     let (row, k_start) =
                         if wraps { (0, k_start + kc) } else { (ic + height, k_start) };
-                    let tiles = height.div_ceil(MR) * n.div_ceil(blas.nr);
                     let next = task.a.at(row, k_start, blas.stored_size);
-                    BlockPrefetcher::new(next, [height, kc], blas.stored_size, tiles).gentle()
-                });
-                for row in (0..height).step_by(MR) {
-                    let rows = MR.min(height - row);
-                    let out = sums.at(ic + row, 0, blas.size);
-                    let (a, accumulate) = (a.at(row, 0, blas.size), k_start > 0);
+                    prefetchers.push(
+                        BlockPrefetcher::new(next, [height, kc], blas.stored_size, tiles).gentle(),
+                    );
+                }
+                if let Some(c) = plain_addend.filter(|c| c.row_stride != 0) {
+                    let c = c.at(ic, 0, blas.size);
+                    prefetchers.push(BlockPrefetcher::new(c, [height, n], blas.size, tiles));
+                }
+                if let Some(site) = task.site.filter(|_| is_last) {
+                    site.at(ic, 0).add_prefetchers(&mut prefetchers, [height, n], tiles);
+                }
+                for first in (0..height).step_by(self.strip) {
+                    let (rows, sums) = (self.strip.min(height - first), sums(ic + first));
                     // SAFETY: the caller's promise.
                     unsafe {
-                        (blas.multiply)(&MicroPanelGemm {
-                            rows,
-                            columns: n,
-                            kc,
-                            a,
-                            b,
-                            out,
-                            accumulate,
-                            prefetcher: prefetcher.as_ref(),
-                        });
-                        if k_start + kc == k {
-                            task.at(ic + row, 0, blas).finish(blas, out, rows, n, staging);
+                        let mut row = 0;
+                        while row < rows {
+                            let is_narrow = n <= blas.lanes && rows - row >= NARROW_MR;
+                            let mr = if is_narrow { NARROW_MR } else { MR.min(rows - row) };
+                            let out = sums.at(row, 0, blas.size);
+                            let c = plain_addend.map(|c| c.at(ic + first + row, 0, blas.size));
+                            (blas.multiply)(&MicroPanelGemm {
+                                rows: mr,
+                                columns: n,
+                                kc,
+                                a: a.at(first + row, 0, blas.size),
+                                b,
+                                out,
+                                addend: (k_start > 0 || task.resumes).then_some(out).or(c),
+                                prefetchers: &prefetchers,
+                            });
+                            row += mr;
+                        }
+                        if is_last {
+                            task.at(ic + first, 0, blas).finish(blas, sums, rows, n, staging);
                         }
                     }
                 }

@@ -7,7 +7,7 @@
 
 use super::blas::Blas;
 use super::{Operands, RUN, Sizes};
-use crate::block::Block;
+use crate::block::{self, Block};
 use crate::launch::aligned;
 use crate::number::Number;
 use crate::simd::{MAX_LANES, Square, Vector, Widen, Words, prefetch, unrolled};
@@ -82,9 +82,12 @@ impl Gemv {
         let (most, pitch) = if self.along_k { (DOT_KC, DOT_PITCH) } else { (RUN, RUN) };
         // SAFETY: the caller's promise.
         unsafe {
+            if task.resumes {
+                block::copy(blas.size, sums, task.out, rows, columns);
+            }
             for k_start in (0..k).step_by(most) {
-                let (kc, adds) = (most.min(k - k_start), k_start > 0);
-                let (a, b) = (Block::rows(scratch, pitch), task.b.at(k_start, 0, blas.stored_size));
+                let (kc, adds) = (most.min(k - k_start), k_start > 0 || task.resumes);
+                let (a, b) = (Block::rows(scratch, pitch), task.b.at(k_start, 0, blas.weight_size));
                 blas.load(a, task.a.at(0, k_start, blas.stored_size), rows, kc, staging);
                 if let Some(gemv_dot) = blas.gemv_dot.filter(|_| self.along_k) {
                     gemv_dot(&GemvArgs { rows, columns, kc, a, b, out: sums, adds });

@@ -14,15 +14,18 @@ use std::hint::black_box;
 /// The rows in a micro-panel of `a`.
 pub const MR: usize = 6;
 
+/// The same where `b` is one vector wide. Fewer chains would not hide the latency of an FMA.
+pub const NARROW_MR: usize = 8;
+
 /// NR, in vectors. The tile's accumulators then take three quarters of the registers.
 pub const fn panel_vectors<V: Vector>() -> usize {
     V::REGISTERS / 8
 }
 
-/// `out = a @ b`, or `out += a @ b`, for one micro-panel of `a` and all those of `b`. All have the
+/// `out = a @ b`, or `out = addend + a @ b`, for one micro-panel of `a` and all those of `b`. All have the
 /// accumulator's dtype.
 pub struct MicroPanelGemm<'a> {
-    /// From 1 to [`MR`].
+    /// From 1 to [`MR`], or [`NARROW_MR`] if the columns fit one vector.
     pub rows: usize,
     pub columns: usize,
     pub kc: usize,
@@ -32,8 +35,10 @@ pub struct MicroPanelGemm<'a> {
     pub b: PackedB,
     /// Contiguous rows.
     pub out: Block,
-    pub accumulate: bool,
-    pub prefetcher: Option<&'a BlockPrefetcher>,
+    /// Contiguous rows. It may be `out`.
+    pub addend: Option<Block>,
+    /// Each takes a turn for every micro-panel of `b`.
+    pub prefetchers: &'a [BlockPrefetcher],
 }
 
 /// # Safety
@@ -69,6 +74,7 @@ fn choose<V: Vector>(rows: usize, vectors: usize) -> Tiles {
         3 => of_height::<V, 3>(vectors),
         4 => of_height::<V, 4>(vectors),
         5 => of_height::<V, 5>(vectors),
+        NARROW_MR => tiles::<V, NARROW_MR, 1>,
         _ => of_height::<V, MR>(vectors),
     }
 }
@@ -85,7 +91,7 @@ unsafe fn tiles<V: Vector, const R: usize, const W: usize>(
         #[inline(always)]
         move || {
             let line = 64 / size_of::<V::Element>();
-            let MicroPanelGemm { kc, a, b, out, accumulate, prefetcher, .. } = *call;
+            let MicroPanelGemm { kc, a, b, out, .. } = *call;
             // Hidden from the optimizer, which would step from row to row by a slow chain of sums.
             let lefts = black_box(array::from_fn(|row| a.element(row, 0)));
             for panel in first..first + count {
@@ -95,23 +101,22 @@ unsafe fn tiles<V: Vector, const R: usize, const W: usize>(
                         prefetch(out.element::<V::Element>(row, column + offset + line - 1));
                     }
                 }
-                if let Some(prefetcher) = prefetcher {
+                for prefetcher in call.prefetchers {
                     prefetcher.step();
                 }
                 // SAFETY: the promise made to `multiply`.
                 unsafe {
                     let right = b.panel(panel, size_of::<V::Element>());
                     let sums = sum::<V, R, W>(lefts, a.column_stride, right, kc);
-                    let out = Block::new(out.start, out.row_stride, 1).at(
-                        0,
-                        column,
-                        size_of::<V::Element>(),
-                    );
+                    let here = |it: Block| {
+                        Block { column_stride: 1, ..it }.at(0, column, size_of::<V::Element>())
+                    };
+                    let (out, addend) = (here(out), call.addend.map(here));
                     // Spelled out, so that whole tiles are written with no further branch.
-                    match (last_lanes == V::LANES, accumulate) {
-                        (true, true) => write(sums, out, V::LANES, true),
-                        (true, false) => write(sums, out, V::LANES, false),
-                        _ => write(sums, out, last_lanes, accumulate),
+                    match (last_lanes == V::LANES, addend) {
+                        (true, Some(addend)) => write(sums, out, V::LANES, Some(addend)),
+                        (true, None) => write(sums, out, V::LANES, None),
+                        _ => write(sums, out, last_lanes, addend),
                     }
                 }
             }
@@ -159,18 +164,22 @@ unsafe fn write<V: Vector, const R: usize, const W: usize>(
     sums: [[V; W]; R],
     out: Block,
     last_lanes: usize,
-    accumulate: bool,
+    addend: Option<Block>,
 ) {
     for row in 0..R {
         for vector in 0..W {
             let (sum, out) = (sums[row][vector], out.element(row, vector * V::LANES));
+            let addend = addend.map(|it| it.element(row, vector * V::LANES));
             // SAFETY: the promise made to `multiply`.
             unsafe {
                 if vector + 1 < W || last_lanes == V::LANES {
-                    (if accumulate { V::load(out).add(sum) } else { sum }).store(out);
+                    (if let Some(it) = addend { V::load(it).add(sum) } else { sum }).store(out);
                 } else {
-                    let total =
-                        if accumulate { V::load_first(out, last_lanes).add(sum) } else { sum };
+                    let total = if let Some(it) = addend {
+                        V::load_first(it, last_lanes).add(sum)
+                    } else {
+                        sum
+                    };
                     total.store_first(out, last_lanes);
                 }
             }

@@ -3,6 +3,7 @@
 //! | Kernel | For |
 //! | --- | --- |
 //! | [`gemm`] | Most sizes: a cache-blocked GEMM on [`pack`] and [`micro_kernel`] |
+//! | [`split_k`] | A small result with long sums down the operands' rows, on several threads |
 //! | [`gemv`] | A few rows or columns, where reading the other operand takes all the time |
 //! | [`streamed`] | Up to 32 rows, quantized weights, and `bf16` where it has instructions |
 //! | [`gathered`] | Mixtures of experts and quantized weights, by way of [`streamed`] |
@@ -19,6 +20,9 @@
 //! - Quantized weights whose groups run along K have a chain over the codes of each group. The
 //!   total then takes that sum times the scale, and the sum of the group's `x` times the bias.
 //! - AMX sums `bf16` in its own way, where it is in use.
+//!
+//! A product that is added to `out` itself goes on from there, as if `out` held earlier runs. So a
+//! sum that is cut between runs has the bits of the whole.
 
 pub mod blas;
 mod dots;
@@ -27,11 +31,13 @@ mod gemm;
 mod gemv;
 pub mod micro_kernel;
 pub mod pack;
-mod prefetch;
+pub mod prefetch;
 mod small;
+mod split_k;
 mod streamed;
 
-use crate::block::Block;
+use crate::block::{self, Block};
+use crate::fused::{Epilogue, EpilogueWorker, Site};
 use crate::launch::{Launch, Needs, Prepared, undefined};
 use crate::layout::Layout;
 use crate::pool;
@@ -43,7 +49,9 @@ use gemm::Gemm;
 use gemv::Gemv;
 pub use micro_kernel::{MR, MicroPanelGemm};
 
-use streamed::{FEW_ROWS, Held, Storage, Streamed, takes_amx};
+use split_k::SplitK;
+pub use streamed::FEW_ROWS;
+use streamed::{Held, Storage, Streamed, takes_amx};
 use weir_ir::kernel::{Access, Arg, MatMul};
 use weir_ir::shape::{contiguous_strides, element_count};
 use weir_ir::{DType, Result};
@@ -61,27 +69,32 @@ struct Sizes {
 
 /// The operands of `out = alpha * a @ b + beta * c`, in their stored dtype.
 #[derive(Clone, Copy)]
-struct Operands {
+struct Operands<'a> {
     a: Block,
     b: Block,
     out: Block,
     /// `c`, with `alpha` and `beta`.
     addend: Option<(Block, [u64; 2])>,
+    /// Whether `out` holds the sums of earlier runs, in the accumulator's dtype.
+    resumes: bool,
+    /// With an epilogue, `out` is valid only if that keeps the product.
+    site: Option<Site<'a>>,
 }
 
-impl Operands {
+impl Operands<'_> {
     /// Those of the part of the result that starts at a row and a column.
-    fn at(self, row: usize, column: usize, blas: &Blas) -> Operands {
-        let size = blas.stored_size;
+    fn at(self, row: usize, column: usize, blas: &Blas) -> Self {
         Operands {
-            a: self.a.at(row, 0, size),
-            b: self.b.at(0, column, size),
-            out: self.out.at(row, column, size),
-            addend: self.addend.map(|(c, factors)| (c.at(row, column, size), factors)),
+            a: self.a.at(row, 0, blas.stored_size),
+            b: self.b.at(0, column, blas.weight_size),
+            out: self.out.at(row, column, blas.result_size),
+            addend: self.addend.map(|(c, factors)| (c.at(row, column, blas.result_size), factors)),
+            site: self.site.map(|site| site.at(row, column)),
+            resumes: self.resumes,
         }
     }
 
-    /// Blends the addend into finished sums, and stores them unless they are in place.
+    /// Blends the addend into finished sums, and delivers them.
     ///
     /// # Safety
     /// All are valid, and `staging` has room for the sums twice over.
@@ -96,16 +109,17 @@ impl Operands {
         // SAFETY: the caller's promise.
         unsafe {
             if let Some((mut c, factors)) = self.addend {
-                if blas.widen.is_some() || c.column_stride != 1 {
-                    let loaded = Block::rows(staging, columns);
+                let loaded = Block::rows(staging, columns);
+                if blas.narrow.is_some() {
                     blas.load(loaded, c, rows, columns, staging.add(rows * columns * blas.size));
+                    c = loaded;
+                } else if c.column_stride != 1 {
+                    block::copy(blas.size, loaded, c, rows, columns);
                     c = loaded;
                 }
                 blas.blend(sums, c, factors, rows, columns);
             }
-            if sums != self.out {
-                blas.store(self.out, sums, rows, columns, staging);
-            }
+            blas.deliver((self.out, self.site), sums, [rows, columns], staging);
         }
     }
 }
@@ -136,6 +150,7 @@ impl Matrices {
 
 enum Method {
     Gemm(Gemm),
+    SplitK(Box<SplitK>),
     Gemv(Gemv),
     Streamed(Box<Streamed>, Storage),
     Dots(Dots),
@@ -149,17 +164,25 @@ pub struct Matmul {
     b: Matrices,
     out: Matrices,
     addend: Option<(Matrices, [u64; 2])>,
+    resumes: bool,
+    epilogue: Option<Epilogue>,
     method: Method,
     needs: Needs,
 }
 
 impl Matmul {
-    pub fn new(mut kernel: MatMul) -> Result<Matmul> {
+    pub fn new(mut kernel: MatMul, mut epilogue: Option<Epilogue>) -> Result<Matmul> {
         let dtype = kernel.a.dtype;
-        let blas = Blas::new(dtype).ok_or_else(|| undefined("MatMul", dtype))?;
+        let of = |dtype| Blas::new(dtype).ok_or_else(|| undefined("MatMul", dtype));
+        let (blas, widens) = (of(dtype)?, kernel.b.dtype != dtype);
+        let blas = if widens { blas.widening(of(kernel.b.dtype)?) } else { blas };
+        let blas = if kernel.dtype == dtype { blas } else { blas.unrounded() };
+        let resumes = kernel.addend.take_if(|addend| addend.c.address == kernel.out).is_some();
+        kernel.out = epilogue.as_ref().and_then(|it| it.kept_product).unwrap_or(kernel.out);
         stack_rows(&mut kernel);
         let MatMul { ref batch, m, n, k, .. } = kernel;
-        let (amx, transposed) = (takes_amx(dtype, n, k), swaps_operands(&kernel));
+        let (amx, is_plain) = (takes_amx(dtype, n, k), epilogue.is_none() && !widens);
+        let transposed = is_plain && swaps_operands(&kernel);
         let strides = contiguous_strides(&[batch, &[m, n][..]].concat());
         let matrices = |access: &Access| Matrices::new(access, batch, transposed);
         let out = matrices(&Access { address: kernel.out, dtype, strides });
@@ -171,18 +194,20 @@ impl Matmul {
         });
         let sizes = Sizes { batches: element_count(batch), m, n, k };
         let vectors = (sizes.batches * m.max(4) * n.div_ceil(blas.lanes)).saturating_mul(k + 4);
-        let workers = pool::workers_for(vectors / 2);
+        let workers = pool::workers_for(vectors / 2 + epilogue.as_ref().map_or(0, |it| it.cycles));
         let along_k = b.row_stride == 1 && (n == 1 || b.column_stride != 1);
-        let are_dots = m * n == 1 && k >= 32 || m * n <= 8 && k > RUN && along_k;
-        let small = small::choose(dtype, sizes).filter(|_| addend.is_none());
+        let are_dots = is_plain && (m * n == 1 && k >= 32 || m * n <= 8 && k > RUN && along_k);
+        let small =
+            small::choose(dtype, sizes).filter(|_| is_plain && addend.is_none() && !resumes);
         let (method, (rows, columns), private) = if let Some(small) = small {
             (Method::SmallGemm(small), (m.min(small::MAX_ROWS), n), 0)
         } else if are_dots && let Some(dots) = Dots::new(&blas, sizes, workers) {
             let (needs, method) = (dots.needs, Method::Dots(dots));
-            return Ok(Matmul { blas, sizes, a, b, out, addend, method, needs });
-        } else if !amx
-            && m <= gemv::max_rows(&blas, along_k)
-            && (transposed || n >= 8 && k >= 32 * usize::from(along_k))
+            return Ok(Matmul { blas, sizes, a, b, out, addend, resumes, epilogue, method, needs });
+        } else if widens
+            || !amx
+                && m <= gemv::max_rows(&blas, along_k)
+                && (transposed || n >= 8 && k >= 32 * usize::from(along_k))
         {
             let gemv @ Gemv { rows, columns, scratch_bytes, .. } =
                 Gemv::new(&blas, sizes, workers, along_k);
@@ -192,13 +217,22 @@ impl Matmul {
             let streamed = Box::new(Streamed::new(&blas, storage, sizes, workers, amx));
             let Streamed { rows, columns, scratch_bytes, .. } = *streamed;
             (Method::Streamed(streamed, storage), (rows, columns), scratch_bytes)
+        } else if is_plain
+            && sizes.batches == 1
+            && a.column_stride != 1
+            && let Some(split) = SplitK::new(&blas, sizes, workers)
+        {
+            let (needs, method) = (split.needs, Method::SplitK(Box::new(split)));
+            return Ok(Matmul { blas, sizes, a, b, out, addend, resumes, epilogue, method, needs });
         } else {
-            let gemm @ Gemm { rows, columns, scratch_bytes, .. } = Gemm::new(&blas, sizes, workers);
+            let gemm @ Gemm { rows, columns, scratch_bytes, .. } =
+                Gemm::new(&blas, sizes, workers, epilogue.as_ref());
             (Method::Gemm(gemm), (rows, columns), scratch_bytes)
         };
         let workers = workers.min(sizes.batches * m.div_ceil(rows) * n.div_ceil(columns));
-        let needs = Needs { workers, private, shared: 0 };
-        Ok(Matmul { blas, sizes, a, b, out, addend, method, needs })
+        let mut needs = Needs { workers, private, shared: 0 };
+        epilogue.iter_mut().for_each(|it| it.reserve(&mut needs));
+        Ok(Matmul { blas, sizes, a, b, out, addend, resumes, epilogue, method, needs })
     }
 }
 
@@ -247,6 +281,10 @@ impl Prepared for Matmul {
         self.needs
     }
 
+    fn footprint(&self) -> usize {
+        size_of_val(self) + self.epilogue.as_ref().map_or(0, Epilogue::footprint)
+    }
+
     unsafe fn run(&self, launch: &Launch) {
         let Matmul { ref blas, sizes: Sizes { k, .. }, .. } = *self;
         // SAFETY: the caller's promise; tasks write separate blocks.
@@ -264,8 +302,11 @@ impl Prepared for Matmul {
                         );
                     }
                 }
+                Method::SplitK(split) => split.run(blas, launch, || self.operands(launch, 0, None)),
                 Method::Streamed(streamed, storage) => self.run_streamed(launch, streamed, storage),
-                Method::Dots(dots) => dots.run(blas, launch, |batch| self.operands(launch, batch)),
+                Method::Dots(dots) => {
+                    dots.run(blas, launch, |batch| self.operands(launch, batch, None))
+                }
                 Method::Gemv(gemv) => {
                     self.each_task(launch, (gemv.rows, gemv.columns), |part, sizes, scratch, ()| {
                         gemv.run(blas, part, sizes, scratch)
@@ -283,14 +324,25 @@ impl Prepared for Matmul {
 
 impl Matmul {
     #[inline]
-    fn operands(&self, launch: &Launch, batch: usize) -> Operands {
-        let block = |of: &Matrices| of.block(launch, batch, self.blas.stored_size);
+    fn operands<'a>(
+        &self,
+        launch: &Launch,
+        batch: usize,
+        epilogue: Option<&'a EpilogueWorker>,
+    ) -> Operands<'a> {
+        let a = self.a.block(launch, batch, self.blas.stored_size);
+        let b = self.b.block(launch, batch, self.blas.weight_size);
+        let block = |of: &Matrices| of.block(launch, batch, self.blas.result_size);
         let addend = self.addend.as_ref().map(|(c, factors)| (block(c), *factors));
-        Operands { a: block(&self.a), b: block(&self.b), out: block(&self.out), addend }
+        let site = epilogue.map(|it| it.site().at(batch * self.sizes.m, 0));
+        Operands { a, b, out: block(&self.out), addend, resumes: self.resumes, site }
     }
 
     /// Shares out blocks of the result, down its columns. Each worker has a state of its own.
-    fn each_task<S: Default>(
+    ///
+    /// # Safety
+    /// As for [`Prepared::run`].
+    unsafe fn each_task<S: Default>(
         &self,
         launch: &Launch,
         (rows, columns): (usize, usize),
@@ -299,13 +351,16 @@ impl Matmul {
         let sizes = self.sizes;
         let (down, across) = (sizes.m.div_ceil(rows), sizes.n.div_ceil(columns));
         launch.share_runs(sizes.batches * across * down, |scratch, runs| {
+            // SAFETY: the caller's promise.
+            let epilogue = self.epilogue.as_ref().map(|it| unsafe { it.worker(launch, scratch) });
             let mut state = S::default();
             for task in runs.flatten() {
                 let (batch, row, column) = match down * across {
                     1 => (task, 0, 0),
                     _ => (task / down / across, task % down * rows, task / down % across * columns),
                 };
-                let part = self.operands(launch, batch).at(row, column, &self.blas);
+                let part =
+                    self.operands(launch, batch, epilogue.as_ref()).at(row, column, &self.blas);
                 let (m, n) = (rows.min(sizes.m - row), columns.min(sizes.n - column));
                 work(part, Sizes { m, n, ..sizes }, scratch, &mut state);
             }
@@ -321,10 +376,12 @@ impl Matmul {
         let Streamed { rows, columns, .. } = *streamed;
         let (down, across) = (m.div_ceil(rows), n.div_ceil(columns));
         launch.share_runs(batches * down * across, |scratch, runs| {
+            // SAFETY: the caller's promise.
+            let epilogue = self.epilogue.as_ref().map(|it| unsafe { it.worker(launch, scratch) });
             let mut held = Held::default();
             for task in runs.flatten() {
                 let (row, column) = (task / across % down * rows, task % across * columns);
-                let whole = self.operands(launch, task / across / down);
+                let whole = self.operands(launch, task / across / down, epilogue.as_ref());
                 let pitch =
                     if storage.along_k { whole.b.column_stride } else { whole.b.row_stride };
                 let values = Block::new(whole.b.start, pitch * blas.stored_size as isize, 1);

@@ -4,6 +4,7 @@
 use super::blas::Blas;
 use super::micro_kernel::panel_vectors;
 use crate::block::{self, Block};
+use crate::fused::Site;
 use crate::simd::{Vector, Widen, prefetch};
 use std::ptr::null;
 
@@ -105,6 +106,36 @@ impl Blas {
                 let gathered = Block::rows(staging, columns);
                 block::copy(self.stored_size, gathered, from, rows, columns);
                 self.load(to, gathered, rows, columns, staging);
+            }
+        }
+    }
+
+    /// Stores finished sums unless they are in place, and gives them to the epilogue if there is one.
+    /// Then `out` is written only if the product is kept.
+    ///
+    /// # Safety
+    /// As for [`Blas::store`] and [`Site::apply`].
+    #[inline]
+    pub unsafe fn deliver(
+        &self,
+        (out, site): (Block, Option<Site>),
+        sums: Block,
+        [rows, columns]: [usize; 2],
+        staging: *mut u8,
+    ) {
+        let product = match site {
+            Some(site) if !site.keeps_product() => {
+                self.narrow.map_or(sums, |_| Block::rows(staging, columns))
+            }
+            _ => out,
+        };
+        // SAFETY: the caller's promise. Contiguous rows need no staging.
+        unsafe {
+            if sums != product {
+                self.store(product, sums, rows, columns, staging);
+            }
+            if let Some(site) = site {
+                site.apply(product, rows, columns);
             }
         }
     }

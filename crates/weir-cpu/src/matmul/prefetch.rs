@@ -8,7 +8,7 @@ use std::cell::Cell;
 
 const LINE: usize = 64;
 /// More than this at once would make a GEMM's tile wait.
-const GENTLE_BYTES: usize = 24 * LINE;
+const GENTLE_BYTES: usize = 48 * LINE;
 
 /// The cache lines of a block that are still to be prefetched, as evenly spaced runs.
 pub struct BlockPrefetcher {

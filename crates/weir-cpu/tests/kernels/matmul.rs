@@ -107,6 +107,41 @@ fn random_products_match_the_reference() {
 }
 
 #[test]
+fn a_sum_that_is_resumed_between_runs_has_the_bits_of_the_whole() {
+    let lengths = [1, 2, 3, 4, 7, 20, 50, 150];
+    for seed in 0..160 {
+        let (random, memory) = (&mut Random::new(seed), &mut Memory::new());
+        let [m, n] = [random.pick(&lengths[1..]), random.pick(&lengths)];
+        let (first, rest) = (random.pick(&[256, 512]), random.pick(&[32, 130, 256, 300]));
+        let (k, dtype) = (first + rest, random.pick(&[DType::F32, DType::F16, DType::BF16]));
+        let b_strides = random.pick(&[[n as isize, 1], [1, k as isize]]);
+        let [a, b] = [([m, k], [1, m as isize]), ([k, n], b_strides)].map(|(dims, strides)| {
+            memory.filled(dtype, &dims, &strides, &random.fractions(dims[0] * dims[1]))
+        });
+        let [out, sums] =
+            [dtype, DType::F32].map(|dtype| memory.array(dtype, &[m, n], &[n as isize, 1]));
+        let batch = Default::default();
+        let whole = MatMul { batch, m, n, k, a, b, addend: None, dtype, out: out.address };
+        let mut wide = MatMul { dtype: DType::F32, out: sums.address, ..whole.clone() };
+        memory.run(Kernel::MatMul(whole));
+        memory.run(Kernel::MatMul(wide.clone()));
+        let expected = memory.read(&sums, &[m, n]);
+        let narrowed: Vec<_> = expected.iter().map(|&sum| rounded(sum, dtype)).collect();
+        assert_eq!(narrowed, memory.read(&out, &[m, n]), "{wide:?}");
+
+        memory.run(Kernel::MatMul(MatMul { k: first, ..wide.clone() }));
+        for (operand, axis) in [(&mut wide.a, 1), (&mut wide.b, 0)] {
+            let skipped = first * operand.strides[axis] as usize * dtype.size();
+            let start = memory.args[operand.address as usize].0 + skipped as u64;
+            operand.address = memory.arg(start, true);
+        }
+        let addend = Some(Addend { c: sums.clone(), alpha: 1f64.to_bits(), beta: 1f64.to_bits() });
+        memory.run(Kernel::MatMul(MatMul { k: rest, addend, ..wide.clone() }));
+        assert_eq!(memory.read(&sums, &[m, n]), expected, "{wide:?}");
+    }
+}
+
+#[test]
 fn complex_products_mix_their_parts() {
     let memory = &mut Memory::new();
     let [a, b, out] = [0; 3].map(|_| memory.array(DType::C64, &[1, 1], &[1, 1]));
@@ -117,6 +152,7 @@ fn complex_products_mix_their_parts() {
         m: 1,
         n: 1,
         k: 1,
+        dtype: DType::C64,
         a,
         b,
         addend: None,

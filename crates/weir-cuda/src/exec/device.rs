@@ -78,6 +78,7 @@ impl Device {
                     gather_in_scatter: true,
                     attention_mask_gradient: crate::lower::x("MASK", 1) == 1,
                     shared_scatter_sort: true,
+                    widening_matmul_rows: 0,
                     takes_epilogue: (gpu.abilities.has_wgmma()
                         && crate::lower::x("EPILOGUE", 1) == 1)
                         .then_some(takes_epilogue),

@@ -15,9 +15,11 @@ mod epilogue;
 mod group;
 mod in_place;
 mod loop_order;
+mod prologue;
 mod rematerialize;
 mod rules;
 
 pub(crate) use builder::Builder;
 pub(crate) use epilogue::attach_epilogues;
 pub(crate) use group::FusedOp;
+pub(crate) use prologue::fold_casts_of_weights;

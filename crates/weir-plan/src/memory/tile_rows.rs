@@ -17,8 +17,11 @@ use weir_ir::rewrite::Builder;
 use weir_ir::shape::element_count;
 use weir_ir::{DType, RowTiling};
 
-/// Tiles start at multiples of this. It is as many rows as a long row needs for `allows_stages`.
-const ROW_UNIT: usize = 128;
+/// Tiles start at multiples of this, and are no shorter. A long row then has enough others for
+/// `allows_stages`, and a CPU's sum over the rows is cut between its runs, which keeps its bits.
+const ROW_UNIT: usize = 256;
+/// Short rows make taller tiles, so that the smallest tiled product has about this many at most.
+const MAX_TILES: usize = 16;
 /// How many steps after a product are searched for its chain.
 const HORIZON: usize = 64;
 const ONE: u64 = 1f64.to_bits();
@@ -31,7 +34,7 @@ pub(crate) fn tile_rows(program: &mut Program, tiling: Option<RowTiling>) {
     }
     let mut waiting = VecDeque::from(std::mem::take(&mut program.steps));
     while let Some(step) = waiting.front() {
-        match seed(step, tiling).and_then(|rows| Chain::find(program, &waiting, rows, tiling)) {
+        match seed(step, tiling).and_then(|tiles| Chain::find(program, &waiting, tiles, tiling)) {
             Some(chain) => chain.take_from(&mut waiting, program, tiling),
             None => waiting.pop_front().into_iter().for_each(|it| push_alone(program, it, tiling)),
         }
@@ -41,15 +44,35 @@ pub(crate) fn tile_rows(program: &mut Program, tiling: Option<RowTiling>) {
 /// Adds a step that is in no chain.
 fn push_alone(program: &mut Program, step: Step, tiling: RowTiling) {
     match gradient(&step, tiling) {
-        Some(rows) => Chain::new(rows).push_tiles(program, vec![step], tiling),
+        Some(tiles) => Chain::new(tiles).push_tiles(program, vec![step]),
         None => program.steps.push(step),
     }
 }
 
-fn is_wide(tiling: RowTiling, [rows, wide, narrow]: [usize; 3], dtype: DType) -> bool {
-    rows >= 2 * tiling.rows
-        && wide >= RowTiling::MIN_ASPECT * narrow
-        && (rows * wide).saturating_mul(dtype.size()) >= tiling.min_bytes
+/// How a product's rows are cut.
+#[derive(Clone, Copy, PartialEq)]
+struct Tiles {
+    rows: usize,
+    /// The most rows in a tile.
+    height: usize,
+}
+
+impl Tiles {
+    /// None unless the product is large and wide.
+    fn of(tiling: RowTiling, [rows, wide, narrow]: [usize; 3], dtype: DType) -> Option<Tiles> {
+        let row_bytes = wide * dtype.size();
+        let height = (tiling.min_bytes / MAX_TILES).div_ceil(row_bytes).max(1);
+        let height = height.next_multiple_of(tiling.rows);
+        let is_large = rows >= 2 * height && rows.saturating_mul(row_bytes) >= tiling.min_bytes;
+        (is_large && wide >= RowTiling::MIN_ASPECT * narrow).then_some(Tiles { rows, height })
+    }
+
+    /// The last is among the tallest, since its last unit may be short.
+    fn ranges(self) -> impl Iterator<Item = Range<usize>> {
+        let [count, units] = [self.height, ROW_UNIT].map(|it| self.rows.div_ceil(it));
+        let start = move |tile: usize| self.rows.min(tile * units / count * ROW_UNIT);
+        (0..count).map(move |tile| start(tile)..start(tile + 1))
+    }
 }
 
 fn sums_rows(kernel: &Kernel) -> Option<&MatMul> {
@@ -57,23 +80,23 @@ fn sums_rows(kernel: &Kernel) -> Option<&MatMul> {
     (matmul.a.strides.last() != Some(&1)).then_some(matmul)
 }
 
-/// The rows of a product that is worth a chain.
-fn seed(step: &Step, tiling: RowTiling) -> Option<usize> {
+/// The tiles of a product that is worth a chain.
+fn seed(step: &Step, tiling: RowTiling) -> Option<Tiles> {
     let (sizes, dtype) = match &step.kernel {
         Kernel::MatMul(it) if sums_rows(&step.kernel).is_none() => ([it.m, it.n, it.k], it.dtype),
         Kernel::GatherMatMul(it) => ([it.m, it.n, it.k], it.x.dtype),
         _ => return None,
     };
-    is_wide(tiling, sizes, dtype).then_some(sizes[0])
+    Tiles::of(tiling, sizes, dtype)
 }
 
-/// The rows that the gradient of such a product's weights sums over. Sums that are kept in a wider
+/// The tiles that the gradient of such a product's weights sums over. Sums that are kept in a wider
 /// dtype between tiles must not take back what tiling spares.
-fn gradient(step: &Step, tiling: RowTiling) -> Option<usize> {
+fn gradient(step: &Step, tiling: RowTiling) -> Option<Tiles> {
     let &MatMul { ref batch, m, n, k, dtype, ref addend, .. } = sums_rows(&step.kernel)?;
-    let pays = dtype == dtype.accumulator() || k >= 2 * (tiling.rows + m.min(n));
-    let suits = element_count(batch) == 1 && addend.is_none() && pays;
-    (suits && is_wide(tiling, [k, m.max(n), m.min(n)], dtype)).then_some(k)
+    let tiles = Tiles::of(tiling, [k, m.max(n), m.min(n)], dtype)?;
+    let pays = dtype == dtype.accumulator() || k >= 2 * (tiles.height + m.min(n));
+    (element_count(batch) == 1 && addend.is_none() && pays).then_some(tiles)
 }
 
 /// An address in a kernel, and how it moves with the rows. Both lengths are in elements.
@@ -153,7 +176,7 @@ enum Place {
 }
 
 struct Chain {
-    rows: usize,
+    tiles: Tiles,
     /// For each step from the product to the chain's last.
     places: Vec<Place>,
     /// The wide buffers that only the chain touches. Each tile has small ones of its own.
@@ -161,18 +184,18 @@ struct Chain {
 }
 
 impl Chain {
-    fn new(rows: usize) -> Chain {
-        Chain { rows, places: Vec::new(), private: Vec::new() }
+    fn new(tiles: Tiles) -> Chain {
+        Chain { tiles, places: Vec::new(), private: Vec::new() }
     }
 
     fn find(
         program: &Program,
         steps: &VecDeque<Step>,
-        rows: usize,
+        tiles: Tiles,
         tiling: RowTiling,
     ) -> Option<Chain> {
         let least = program.buffers[steps[0].writes[0]].bytes() / 4;
-        let (mut chain, mut length) = (Chain::new(rows), 0);
+        let (mut chain, mut length) = (Chain::new(tiles), 0);
         for (at, step) in steps.iter().enumerate().take(HORIZON) {
             let placed = |place| chain.placed(steps, place);
             let follows = |place| placed(place).any(|earlier| step.depends_on(earlier));
@@ -228,7 +251,7 @@ impl Chain {
         tiling: RowTiling,
     ) -> bool {
         let (mut kernel, sums) = (step.kernel.clone(), sums_rows(&step.kernel).is_some());
-        let Some((_, accesses)) = row_accesses(&mut kernel, self.rows) else { return false };
+        let Some((_, accesses)) = row_accesses(&mut kernel, self.tiles.rows) else { return false };
         let is_by_rows = |access: &RowAccess| {
             let ArgSource::Address(buffer, offset) = &program.args[*access.address as usize] else {
                 return false;
@@ -236,7 +259,7 @@ impl Chain {
             let is_written = earlier.clone().chain([step]).any(|it| it.writes.contains(buffer));
             !is_written
                 || offset.is_zero()
-                    && access.stride * self.rows as isize
+                    && access.stride * self.tiles.rows as isize
                         == program.buffers[*buffer].elements as isize
                     && access.reach.is_some_and(|reach| reach < access.stride)
         };
@@ -246,7 +269,7 @@ impl Chain {
         };
         !step.reads_faults
             && !step.writes_faults
-            && (!sums || gradient(step, tiling).is_some())
+            && (!sums || gradient(step, tiling) == Some(self.tiles))
             && accesses.iter().all(is_by_rows)
             && !earlier.clone().any(clashes)
     }
@@ -261,22 +284,19 @@ impl Chain {
                 Place::After => later.push(step),
             }
         }
-        self.push_tiles(program, members, tiling);
+        self.push_tiles(program, members);
         later.into_iter().rev().for_each(|step| waiting.push_front(step));
     }
 
-    fn push_tiles(&self, program: &mut Program, mut members: Vec<Step>, tiling: RowTiling) {
+    fn push_tiles(&self, program: &mut Program, mut members: Vec<Step>) {
         let roundings: Vec<_> = members.iter_mut().filter_map(|it| widen(program, it)).collect();
-        let count = self.rows.div_ceil(tiling.rows);
-        let start = |tile| match tile == count {
-            true => self.rows,
-            false => tile * self.rows / count / ROW_UNIT * ROW_UNIT,
-        };
-        for tile in 0..count {
-            let rows = start(tile)..start(tile + 1);
+        for rows in self.tiles.ranges() {
             let mut own = |&buffer: &BufferId| {
                 let Buffer { dtype, elements, .. } = program.buffers[buffer];
-                (buffer, add_buffer(program, buffer, dtype, elements / self.rows * rows.len()))
+                (
+                    buffer,
+                    add_buffer(program, buffer, dtype, elements / self.tiles.rows * rows.len()),
+                )
             };
             let own = self.private.iter().map(&mut own).collect();
             for step in &members {
@@ -297,8 +317,8 @@ impl Chain {
     ) -> Step {
         let mut step = step.clone();
         let (length, accesses) =
-            row_accesses(&mut step.kernel, self.rows).expect("it was admitted");
-        *length = *length / self.rows * rows.len();
+            row_accesses(&mut step.kernel, self.tiles.rows).expect("it was admitted");
+        *length = *length / self.tiles.rows * rows.len();
         for RowAccess { address, stride, .. } in accesses.into_iter().filter(|it| it.stride != 0) {
             let ArgSource::Address(buffer, offset) = &program.args[*address as usize] else {
                 continue;

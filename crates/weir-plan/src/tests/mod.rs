@@ -1,11 +1,13 @@
 //! What each pass makes of small graphs. Values are tested through the Python API.
 
+mod epilogue;
 mod fuse;
 mod guard;
 mod layout;
 mod memory;
 mod schedule;
 mod simplify;
+mod tile_rows;
 
 use crate::{Addresses, Graph, LiveOut, Location, Node, NodeId, NodeSource, Plan};
 use weir_ir::kernel::Kernel;
@@ -27,6 +29,7 @@ const GPU: Target = Target {
     gather_in_scatter: true,
     attention_mask_gradient: true,
     shared_scatter_sort: true,
+    widening_matmul_rows: 0,
     takes_epilogue: None,
     row_tiling: None,
     max_attention_head_dim: 256,
@@ -83,9 +86,22 @@ impl Graph {
         self.op(Prim::MatMul, &[a, weights], &MATRIX)
     }
 
-    fn keeping(mut self, results: &[NodeId]) -> (Vec<Kernel>, Plan) {
+    fn matmul(&mut self, a: NodeId, b: NodeId) -> NodeId {
+        self.op(Prim::MatMul, &[a, b], &[self.shape(a)[0], self.shape(b)[1]])
+    }
+
+    fn transposed(&mut self, a: NodeId) -> NodeId {
+        let shape = self.shape(a);
+        self.op(Prim::Transpose { axes: [1, 0][..].into() }, &[a], &[shape[1], shape[0]])
+    }
+
+    fn keeping(self, results: &[NodeId]) -> (Vec<Kernel>, Plan) {
+        self.keeping_on(&GPU, results)
+    }
+
+    fn keeping_on(mut self, target: &Target, results: &[NodeId]) -> (Vec<Kernel>, Plan) {
         results.iter().for_each(|&node| self.nodes[node as usize].live_out = LiveOut::Yes);
-        crate::plan(&self, &GPU, usize::MAX)
+        crate::plan(&self, target, usize::MAX)
     }
 
     fn kernels(self, results: &[NodeId]) -> Vec<String> {

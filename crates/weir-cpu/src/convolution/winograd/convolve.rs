@@ -218,8 +218,8 @@ impl Winograd {
                             a: plane(sources, index, size),
                             b: blas.packed(scratch.add(index * self.stride * size), kc),
                             out: plane(products, index, size),
-                            accumulate: false,
-                            prefetcher: None,
+                            addend: None,
+                            prefetchers: &[],
                         });
                     }
                     let finish = |tiles: Range<usize>, accumulate| {

@@ -98,15 +98,16 @@ impl WinogradWgrad {
                 (transforms.of_source)(&TilePlanes { tiles: tiles.clone(), ..inputs });
                 (transforms.of_destination)(&TilePlanes { tiles: tiles.clone(), ..outputs });
                 for index in 0..PLANES {
+                    let out = sums.at(0, index * stride, size);
                     blas.multiply_rows(MicroPanelGemm {
                         rows,
                         columns: columns.next_multiple_of(blas.lanes),
                         kc: tiles.len(),
                         a: plane(outputs.planes, index, size).transposed(),
                         b: blas.in_rows(plane(inputs.planes, index, size)),
-                        out: sums.at(0, index * stride, size),
-                        accumulate: first > start,
-                        prefetcher: None,
+                        out,
+                        addend: (first > start).then_some(out),
+                        prefetchers: &[],
                     });
                 }
             }

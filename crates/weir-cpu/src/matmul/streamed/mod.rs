@@ -24,13 +24,15 @@ mod weights;
 use super::blas::Blas;
 use super::prefetch::BlockPrefetcher;
 use super::{Operands, RUN, Sizes};
-use crate::block::Block;
+use crate::block::{self, Block};
+use crate::fused::Site;
 use crate::launch::aligned;
 use crate::simd::vectorized;
 pub use engine::takes_amx;
 use engine::{Engine, EngineKind, Engines};
 use panels::PackArgs;
 use rows::{CHUNK, PackedRows};
+use smallvec::SmallVec;
 use std::ops::Range;
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 use tile::{Destination, Groups, PANEL, TileArgs};
@@ -91,10 +93,28 @@ struct Task<'a> {
     blas: &'a Blas,
     x: Block,
     out: Block,
+    resumes: bool,
+    site: Option<Site<'a>>,
     rows: usize,
     weights: &'a Weights,
     columns: Range<usize>,
     buffers: Buffers,
+}
+
+impl Task<'_> {
+    /// Finishing some columns would otherwise wait for each of these lines.
+    fn prefetch_results(&self, columns: &Range<usize>) {
+        let (first, sizes) = (columns.start - self.columns.start, [self.rows, columns.len()]);
+        let (mut prefetchers, size) = (SmallVec::new(), self.blas.result_size);
+        if let Some(site) = self.site {
+            site.at(0, first).add_prefetchers(&mut prefetchers, sizes, 1);
+        }
+        if self.site.is_none_or(Site::keeps_product) {
+            prefetchers
+                .push(BlockPrefetcher::new(self.out.at(0, first, size), sizes, size, 1).far(true));
+        }
+        prefetchers.iter().for_each(BlockPrefetcher::step);
+    }
 }
 
 /// Cuts a range into parts of at most `length`.
@@ -175,7 +195,8 @@ impl Streamed {
             self.starts.map(|start| scratch.wrapping_add(start));
         let [partial, totals] = [partial, totals].map(|it| Block::rows(it, self.columns + CHUNK));
         let buffers = Buffers { rows: scratch, piece, scales, biases, partial, totals, staging };
-        let task = Task { blas, x: part.a, out: part.out, rows, weights, columns, buffers };
+        let Operands { a: x, out, resumes, site, .. } = part;
+        let task = Task { blas, x, out, resumes, site, rows, weights, columns, buffers };
         // SAFETY: the caller's promise.
         unsafe {
             if held.refused == Some(task.x) || !self.sum(self.engines.fastest(rows), &task, held) {
@@ -216,6 +237,9 @@ impl Streamed {
                 let width = columns.len().next_multiple_of(PANEL);
                 buffers.totals.element::<f32>(row, 0).write_bytes(0, width);
             }
+            if task.resumes {
+                block::copy(blas.size, buffers.totals, task.out, rows, columns.len());
+            }
             for block in cut(&(0..self.k), engine.k_block(rows, ROWS_BYTES)) {
                 let from = task.x.at(0, block.start, blas.stored_size);
                 let x = engine.packed_rows(buffers.rows, rows, block.len(), group);
@@ -226,11 +250,7 @@ impl Streamed {
                 held.rows = Some(((from, rows, engine.kind), least));
                 for ns in cut(columns, sweep_n) {
                     if block.end == self.k && rows > STRIP {
-                        // Storing the results would otherwise wait for each of these lines.
-                        let out = task.out.at(0, ns.start, blas.stored_size);
-                        BlockPrefetcher::new(out, [rows, ns.len()], blas.stored_size, 1)
-                            .far(true)
-                            .step();
+                        task.prefetch_results(&ns);
                     }
                     for ks in cut(&block, sweep_k) {
                         let [k, n] = match () {
@@ -346,7 +366,7 @@ impl Streamed {
                                 staging: buffers.staging,
                             })
                         } else {
-                            self.run_output(engine, &ks, totals, partial)
+                            self.run_output(engine, &ks, task.resumes, [totals, partial])
                         };
                         let (w, columns) = (w.at(0, part.start - ns.start, size), part.len());
                         (engine.multiply)(&TileArgs {
@@ -371,12 +391,12 @@ impl Streamed {
         &self,
         engine: &Engine,
         ks: &Range<usize>,
-        totals: Block,
-        partial: Block,
+        resumes: bool,
+        [totals, partial]: [Block; 2],
     ) -> Destination {
-        if engine.kind == EngineKind::Amx || ks.start < RUN {
+        if engine.kind == EngineKind::Amx || ks.start < RUN && !resumes {
             return Destination::Run {
-                start: (ks.start > 0).then_some(totals),
+                start: (ks.start > 0 || resumes).then_some(totals),
                 to: totals,
                 adds: false,
             };

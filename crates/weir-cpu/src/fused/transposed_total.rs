@@ -1,4 +1,5 @@
-//! The whole sum of a transposed `f32` matrix, with the bits of its row-major copy's.
+//! The sum of a whole transposed `f32` matrix, or its product, maximum or minimum, with the bits of
+//! its row-major copy's.
 //!
 //! The interpreter would transpose every element first. But [`crate::reduce`]'s `f32` loop starts
 //! by adding the elements 8 apart in each block of 32. Where rows are whole blocks, that step is
@@ -9,7 +10,7 @@ use super::grid::TILE;
 use crate::block::{self, Block};
 use crate::launch::{Launch, Needs, Prepared, aligned};
 use crate::pool;
-use crate::reduce::{Reducer, by_halves};
+use crate::reduce::{Combine, Max, Min, Prod, Reducer, Sum, by_halves};
 use crate::simd::vectorized;
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 use weir_ir::kernel::{Arg, Fused, Op};
@@ -25,7 +26,7 @@ const MAX_PANEL_BYTES: usize = 2 << 20;
 /// Between rows in scratch memory, to put them in different cache sets.
 const PADDING: usize = 16;
 
-pub struct TransposedSum {
+pub struct TransposedTotal {
     from: Arg,
     to: Arg,
     rows: usize,
@@ -33,19 +34,20 @@ pub struct TransposedSum {
     column_stride: isize,
     /// The rows of a task.
     height: usize,
+    op: ReduceOp,
     reducer: Reducer,
     needs: Needs,
 }
 
-impl TransposedSum {
-    /// `None` unless the kernel is such a sum, and nothing else.
-    pub fn new(kernel: &Fused) -> Option<TransposedSum> {
+impl TransposedTotal {
+    /// `None` unless the kernel is such a reduction, and nothing else.
+    pub fn new(kernel: &Fused) -> Option<TransposedTotal> {
         let (&[rows, columns], [load, sum], [store]) =
             (&kernel.dims[..], &kernel.values[..], &kernel.stores[..])
         else {
             return None;
         };
-        let (Op::Load(from), Op::Reduce(ReduceOp::Sum, _)) = (&load.op, &sum.op) else {
+        let (Op::Load(from), &Op::Reduce(op, _)) = (&load.op, &sum.op) else {
             return None;
         };
         let tallest = MAX_HEIGHT.min(MAX_PANEL_BYTES / (4 * panel_pitch(columns)));
@@ -61,14 +63,15 @@ impl TransposedSum {
         let height = rows.div_ceil(tasks).next_multiple_of(ROW_UNIT);
         let private = 4 * (height * panel_pitch(columns) + LANES * (height + PADDING));
         let shared = aligned(4 * (rows * columns).div_ceil(TILE));
-        Some(TransposedSum {
+        Some(TransposedTotal {
             from: from.address,
             to: store.to.address,
             rows,
             columns,
             column_stride: from.strides[1],
             height,
-            reducer: Reducer::new(ReduceOp::Sum, DType::F32)?,
+            op,
+            reducer: Reducer::new(op, DType::F32)?,
             needs: Needs { workers: workers.min(rows.div_ceil(height)), private, shared },
         })
     }
@@ -78,7 +81,13 @@ impl TransposedSum {
     /// # Safety
     /// `from` has `height` rows, `panel` has room for them, and `staging` for [`LANES`] columns.
     #[inline(always)]
-    unsafe fn sum_blocks(&self, from: Block, height: usize, panel: Block, staging: Block) {
+    unsafe fn sum_blocks<C: Combine<f32>>(
+        &self,
+        from: Block,
+        height: usize,
+        panel: Block,
+        staging: Block,
+    ) {
         for block in 0..self.columns / BLOCK {
             // SAFETY: the caller's promise.
             unsafe {
@@ -89,7 +98,8 @@ impl TransposedSum {
                     });
                     let sums = from_raw_parts_mut(staging.element::<f32>(lane, 0), height);
                     for row in 0..height {
-                        sums[row] = (a[row] + b[row]) + (c[row] + d[row]);
+                        sums[row] =
+                            C::combine(C::combine(a[row], b[row]), C::combine(c[row], d[row]));
                     }
                 }
                 block::copy(4, panel.at(0, block * LANES, 4), staging.transposed(), height, LANES);
@@ -102,19 +112,24 @@ impl TransposedSum {
     /// # Safety
     /// `panel` is as [`Self::sum_blocks`] left it, and `totals` has room for its chunks.
     #[inline(always)]
-    unsafe fn sum_chunks(&self, panel: Block, height: usize, mut totals: *mut f32) {
-        let (blocks, mut sums, mut count) = (self.columns / BLOCK, [0.0f32; LANES], 0);
+    unsafe fn sum_chunks<C: Combine<f32>>(
+        &self,
+        panel: Block,
+        height: usize,
+        mut totals: *mut f32,
+    ) {
+        let (blocks, mut sums, mut count) = (self.columns / BLOCK, [C::IDENTITY; LANES], 0);
         for row in 0..height {
             for block in 0..blocks {
                 // SAFETY: the caller's promise.
                 let next: [f32; LANES] =
                     unsafe { *panel.element::<f32>(row, block * LANES).cast() };
-                sums = std::array::from_fn(|lane| sums[lane] + next[lane]);
+                sums = std::array::from_fn(|lane| C::combine(sums[lane], next[lane]));
                 count += 1;
                 if count % (TILE / BLOCK) == 0 || count == height * blocks {
                     // SAFETY: the caller's promise.
-                    unsafe { *totals = by_halves(std::mem::take(&mut sums), |a, b| a + b) };
-                    totals = totals.wrapping_add(1);
+                    unsafe { *totals = by_halves(sums, C::combine) };
+                    (totals, sums) = (totals.wrapping_add(1), [C::IDENTITY; LANES]);
                 }
             }
         }
@@ -125,13 +140,29 @@ fn panel_pitch(columns: usize) -> usize {
     columns / BLOCK * LANES + PADDING
 }
 
-impl Prepared for TransposedSum {
+impl Prepared for TransposedTotal {
     fn needs(&self) -> Needs {
         self.needs
     }
 
     unsafe fn run(&self, launch: &Launch) {
-        let TransposedSum { rows, columns, height, .. } = *self;
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self.op {
+                ReduceOp::Sum => self.reduce::<Sum>(launch),
+                ReduceOp::Prod => self.reduce::<Prod>(launch),
+                ReduceOp::Max => self.reduce::<Max>(launch),
+                ReduceOp::Min => self.reduce::<Min>(launch),
+            }
+        }
+    }
+}
+
+impl TransposedTotal {
+    /// # Safety
+    /// As for [`Prepared::run`].
+    unsafe fn reduce<C: Combine<f32>>(&self, launch: &Launch) {
+        let TransposedTotal { rows, columns, height, .. } = *self;
         launch.share(rows.div_ceil(height), |scratch, tasks| {
             let matrix = Block::new(launch.address(self.from), 1, self.column_stride);
             let panel = Block::rows(scratch, panel_pitch(columns));
@@ -143,8 +174,8 @@ impl Prepared for TransposedSum {
                     #[inline(always)]
                     // SAFETY: the caller's promise; tasks write separate totals.
                     move || unsafe {
-                        self.sum_blocks(matrix.at(first, 0, 4), height, panel, staging);
-                        self.sum_chunks(panel, height, totals);
+                        self.sum_blocks::<C>(matrix.at(first, 0, 4), height, panel, staging);
+                        self.sum_chunks::<C>(panel, height, totals);
                     },
                 );
             }
