@@ -498,3 +498,13 @@ def test_a_recurrent_weights_gradient_is_one_matmul(device, rng, capfd, monkeypa
     expected = gradient()
     assert_trees(actual[0], expected[0])
     assert_trees(actual, expected, 1e-5)
+
+
+@pytest.mark.parametrize("rows", [1, 16])
+def test_a_long_scan_over_transposed_weights_has_the_bits_of_the_plain_loop(device, rows):
+    mx.random.seed(0)
+    w, first = mx.random.normal((48, 48)) / 8, mx.random.normal((rows, 48))
+    last, _ = mx.scan(lambda h, _: (mx.tanh(h @ w.T) + 0.5, None), first, length=400)
+    for _ in range(400):
+        first = mx.tanh(first @ w.T) + 0.5
+    assert mx.array_equal(last, first).item()

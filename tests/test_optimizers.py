@@ -157,3 +157,14 @@ def test_an_optimizer_within_another_takes_its_step(device, wrap):
     norm = nn.LayerNorm(2)
     wrap(optim.SGD(0.5)).update(norm, norm.parameters())
     assert norm.weight.tolist() == [0.5, 0.5]
+
+
+def test_settings_that_change_between_steps_are_followed(device):
+    optimizer, parameters = optim.Adam(0.1), {"w": mx.array([1.0, -2.0])}
+    want, m, v = np.array([1.0, -2.0]), 0.0, 0.0
+    for beta1, beta2, eps in [(0.9, 0.99, 1e-8), (0.5, 0.99, 1e-8), (0.9, 0.5, 1.0), (0, 0.9, 0)]:
+        optimizer.betas, optimizer.eps = [beta1, beta2], eps
+        parameters = optimizer.apply_gradients({"w": 3 * parameters["w"]}, parameters)
+        m, v = beta1 * m + (1 - beta1) * 3 * want, beta2 * v + (1 - beta2) * (3 * want) ** 2
+        want = want - 0.1 * m / (np.sqrt(v) + eps)
+        np.testing.assert_allclose(parameters["w"], want, rtol=1e-5)

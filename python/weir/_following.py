@@ -5,6 +5,7 @@ The hooks are on the classes only while a function is being traced, so plain cod
 
 import threading
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any, TypeVar
 
 from weir._native import _follow
@@ -53,8 +54,20 @@ def _remove_hooks() -> None:
             setattr(cls, name, own)
 
 
+def mark_stateless(function: Callable[..., Any]) -> None:
+    """Promise that a function uses no module or optimizer. Setting the hooks would take longer than
+    tracing a small function does, since Python updates every subclass."""
+    vars(function)["_is_stateless"] = True
+
+
+def is_stateless(function: Callable[..., Any]) -> bool:
+    return isinstance(function, FunctionType) and "_is_stateless" in vars(function)
+
+
 def trace(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call the function with the hooks in place."""
+    if is_stateless(function):
+        return function(*args, **kwargs)
     # Ctrl-C may come between any two lines. At worst it leaves hooks that nothing needs.
     own = object()
     try:

@@ -4,6 +4,7 @@
 
 mod args;
 mod array;
+mod composite;
 mod devices;
 mod distributed;
 mod dtype;

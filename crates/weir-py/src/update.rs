@@ -15,6 +15,7 @@ use weir::{Array, DType, ops};
 pub fn register(core: &Bound<'_, PyModule>) -> PyResult<()> {
     core.add_class::<Snapshot>()?;
     core.add_class::<Reshaping>()?;
+    core.add_class::<crate::composite::Composite>()?;
     add_functions!(core, _uncut, set_index_errors);
     Ok(())
 }

@@ -9,7 +9,7 @@ use std::rc::Rc;
 use weir_runtime::Composite;
 
 /// A thread that has met this many ops and shapes forgets them all.
-const MAX_KNOWN: usize = 512;
+const MAX_KNOWN: usize = 1024;
 
 /// An op's name, and its settings, device, dtypes and shapes as numbers.
 type Signature = (&'static str, SmallVec<[u64; 24]>);
@@ -20,7 +20,7 @@ thread_local! {
 
 /// `function(inputs)`, recorded as one node where no tape must see its ops. What it records must
 /// follow from `name`, `settings`, and the inputs' shapes and dtypes.
-pub(crate) fn composite(
+pub fn composite(
     name: &'static str,
     settings: &[u64],
     inputs: &[&Array],

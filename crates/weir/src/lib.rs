@@ -60,6 +60,7 @@ pub use weir_ir::{DType, Error, Kind, Result, Scalar};
 /// What the language bindings and the project's tests need. It may change in any release.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::composite::composite;
     pub use crate::display::{six_digits, to_text};
     pub use crate::update;
     pub use weir_ir::{invalid, shape};

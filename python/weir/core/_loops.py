@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from weir import _native as mx
+from weir._following import is_stateless, mark_stateless
 from weir._native import _scan, _while_loop, array
 from weir.utils import tree_flatten, tree_map
 
@@ -122,6 +123,8 @@ def scan(
         outputs = pair[1]
         return carry.next_arrays(pair[0]), _arrays("scan", "y", outputs)
 
+    if is_stateless(f):
+        mark_stateless(step)
     last, stacks = carry.settle(lambda first: _scan(step, first, rows, length, bool(reverse)))
     return _fill(init, last), _fill(outputs, stacks)
 

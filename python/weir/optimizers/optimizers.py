@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import weir.core as mx
 from weir import _portable
+from weir._native import _Composite
 from weir.nn._clipping import clip_by_norm
 from weir.nn._precision import HALF, WIDE, wide_dtype, widen
 
@@ -51,8 +52,12 @@ def _zeros(
 
 def _squarable(gradient: mx.array) -> mx.array:
     """Limit a finite gradient so that its square fits, for rules that ignore its scale."""
-    if gradient.dtype == mx.complex64:
-        return gradient
+    return gradient if gradient.dtype == mx.complex64 else _limited(gradient)
+
+
+# A step records these for every parameter, so each is one node to the host.
+@_Composite
+def _limited(gradient: mx.array) -> mx.array:
     limit = 2.0 ** (500 if gradient.dtype == mx.float64 else 60)
     return mx.where(mx.isinf(gradient), gradient, mx.clip(gradient, -limit, limit))
 
@@ -60,6 +65,26 @@ def _squarable(gradient: mx.array) -> mx.array:
 def _squared(x: mx.array) -> mx.array:
     """The squared magnitude."""
     return x * mx.conjugate(x) if x.dtype == mx.complex64 else mx.square(x)
+
+
+@_Composite
+def _blend(keep: Any, old: mx.array, new: mx.array) -> mx.array:
+    blend: mx.array = keep * widen(old) + (1 - keep) * new
+    return blend
+
+
+@_Composite
+def _descend(
+    parameter: mx.array,
+    rate: mx.array,
+    direction: mx.array,
+    squares: mx.array,
+    correction: mx.array | None,
+    eps: float,
+) -> mx.array:
+    """A step that is divided by the root of `squares`, times a `correction`."""
+    size = mx.sqrt(squares) if correction is None else mx.sqrt(squares) * correction
+    return parameter - _normalized(rate * direction, size, eps)
 
 
 def _normalized(step: mx.array, size: mx.array, eps: float) -> mx.array:
@@ -105,8 +130,7 @@ class SGD(Optimizer):
 
 def _average(state: _State, name: str, keep: Any, value: mx.array) -> mx.array:
     """Move the average `state[name]` toward `value`, keeping the share `keep` of the old one."""
-    average: mx.array = keep * widen(state[name]) + (1 - keep) * value
-    state[name] = average
+    state[name] = average = _blend(keep, state[name], value)
     return average
 
 
@@ -128,7 +152,7 @@ class RMSprop(Optimizer):
     def apply_single(self, gradient: mx.array, parameter: mx.array, state: _State) -> mx.array:
         gradient = _squarable(gradient)
         v = _average(state, "v", self.alpha, _squared(gradient))
-        return parameter - _normalized(self._rate(gradient) * gradient, mx.sqrt(v), self.eps)
+        return _descend(parameter, self._rate(gradient), gradient, v, None, self.eps)
 
 
 class Adagrad(Optimizer):
@@ -147,7 +171,7 @@ class Adagrad(Optimizer):
     def apply_single(self, gradient: mx.array, parameter: mx.array, state: _State) -> mx.array:
         gradient = _squarable(gradient)
         state["v"] = v = widen(state["v"]) + _squared(gradient)
-        return parameter - _normalized(self._rate(gradient) * gradient, mx.sqrt(v), self.eps)
+        return _descend(parameter, self._rate(gradient), gradient, v, None, self.eps)
 
 
 class AdaDelta(Optimizer):
@@ -218,14 +242,12 @@ class Adam(Optimizer):
         beta1, beta2 = self.betas
         gradient = _squarable(gradient)
         m = _average(state, "m", beta1, gradient)
-        size = mx.sqrt(_average(state, "v", beta2, _squared(gradient)))
-        rate: mx.array
+        v = _average(state, "v", beta2, _squared(gradient))
         if self.bias_correction:
             rate, correction = self._once(_bias_corrections, beta1, beta2, gradient.dtype)
-            size = size * correction
         else:
-            rate = self._rate(gradient)
-        return parameter - _normalized(rate * m, size, self.eps)
+            rate, correction = self._rate(gradient), None
+        return _descend(parameter, rate, m, v, correction, self.eps)
 
 
 class AdamW(Adam):

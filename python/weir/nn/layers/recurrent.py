@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import weir.core as mx
+from weir._following import mark_stateless
 from weir.nn._precision import widen
 from weir.nn.layers.activations import relu, sigmoid, tanh
 from weir.nn.layers.base import Module
@@ -37,6 +38,8 @@ def _first_states(
 
 def _over_time(step: _Step, state: Any, drives: mx.array, may_trace: bool = True) -> list[mx.array]:
     """The step's outputs, each with the steps on the axis before the last."""
+    if may_trace:
+        mark_stateless(step)
     if not len(drives) or (may_trace and len(drives) >= _FEWEST_SCANNED):
         return [mx.moveaxis(y, 0, -2) for y in mx.scan(step, state, drives)[1]]
     outputs = []

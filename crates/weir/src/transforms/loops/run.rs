@@ -6,9 +6,11 @@
 //! loop is, one chunk is pending. The ops are the plain loop's, and so are the bits.
 
 use super::node::{Loop, Steps};
+use crate::device::{self, Scope};
+use crate::primitives::matmul::MatMul;
 use crate::primitives::prepend;
 use crate::primitives::view::Region;
-use crate::transforms::tape::renamed;
+use crate::transforms::tape::{Entry, Slot, renamed};
 use crate::{Array, DType, Result, async_eval, ops};
 use std::ops::Range;
 use weir_ir::{Prim, Shape};
@@ -121,6 +123,26 @@ impl Loop {
         Ok(carry)
     }
 
+    /// Enters the host's scope, if a shared array is only the weights of matmuls there, and stays in
+    /// L2. Those read row-major weights as they lie, but would transpose others at every step. Their
+    /// bits do not depend on the layout.
+    fn scope_of_small_weights(&self, slot: Slot, array: &Array) -> Option<Scope> {
+        let mut readers =
+            self.step.entries.iter().filter(|it| it.input_slots.contains(&Some(slot)));
+        let device = readers.clone().next()?.device;
+        let is_weights = |entry: &Entry| {
+            let mut slots = entry.input_slots.iter().enumerate();
+            entry.op.downcast::<MatMul>().is_some()
+                && entry.device == device
+                && slots.all(|(index, &input)| index == 1 || input != Some(slot))
+        };
+        let is_small = array.dtype() == DType::F32 && array.ndim() == 2 && array.size() <= 1 << 18;
+        let is_output = self.step.outputs.iter().any(|output| output.0 == Some(slot));
+        let scope =
+            (is_small && !is_output && readers.all(is_weights)).then(|| Scope::enter(device));
+        scope.filter(|_| device::target_has(|target| target.is_host))
+    }
+
     fn in_chunks(
         &self,
         mut inputs: Vec<Array>,
@@ -136,6 +158,11 @@ impl Loop {
         let stacks = stacks.map(|(shape, dtype)| ops::zeros(&shape, dtype));
         let mut stacks = stacks.collect::<Result<Vec<_>>>()?;
         let xs = inputs.split_off(self.carry.end);
+        for (&slot, shared) in self.step.parameters.iter().zip(&mut inputs[..self.carry.start]) {
+            if let Some(_device) = self.scope_of_small_weights(slot, shared) {
+                *shared = ops::contiguous(shared)?;
+            }
+        }
         for start in (0..length).step_by(chunk) {
             let _uncut = Stretch::of_replay()?;
             let rows = rows_of(start..length.min(start.saturating_add(chunk)), length, reverse);
