@@ -312,21 +312,11 @@ impl<'a, R: Renderer> Printer<'a, R> {
     /// Declares the vectors that a load fills, and gives the statement that fills one of them. One
     /// element serves all the lanes that it is broadcast to.
     fn load(&self, id: usize) -> (String, String) {
-        let vector = (&*self.loaded_vector(id), self.loaded_lanes(id));
-        (
-            self.declare_loaded(id, "p"),
-            self.access(&self.operands[id], vector, self.values[id].level, R::load),
-        )
-    }
-
-    fn loaded_lanes(&self, id: usize) -> usize {
-        if self.operands[id].lane_stride() == "0" { 1 } else { self.lanes(self.values[id].level) }
-    }
-
-    fn declare_loaded(&self, id: usize, prefix: &str) -> String {
-        let Value { dtype, level, .. } = self.values[id];
-        let count = (level == Level::Element).then(|| self.nest.vectors());
-        self.renderer.declare_vector(dtype, self.loaded_lanes(id), &format!("{prefix}{id}"), count)
+        let (Value { dtype, level, .. }, operand) = (&self.values[id], &self.operands[id]);
+        let lanes = if operand.lane_stride() == "0" { 1 } else { self.lanes(*level) };
+        let count = (*level == Level::Element).then(|| self.nest.vectors());
+        let declaration = self.renderer.declare_vector(*dtype, lanes, &format!("p{id}"), count);
+        (declaration, self.access(operand, (&self.loaded_vector(id), lanes), *level, R::load))
     }
 
     fn loaded_vector(&self, id: usize) -> String {
@@ -419,12 +409,10 @@ impl<'a, R: Renderer> Printer<'a, R> {
 
         let totals: Vec<usize> = reductions.iter().map(|it| it.id).collect();
         let mut text = self.for_lanes(Level::Row, &self.assign(&totals));
-        let (declarations, loads): (String, String) = self.loads(&ids).unzip();
-        let loads = declarations.clone() + &self.for_vectors(&loads);
         let step = self.step(&ids, &reductions, is_last);
         if let Traversal::Rows { in_registers: true } = traversal {
             ids.iter().for_each(|&id| self.in_registers[id] = true);
-            text += &format!("{{\n{}{loads}{step}}}\n", self.renderer.declare("I", "start", "0"));
+            text += &format!("{{\n{}{step}}}\n", self.renderer.declare("I", "start", "0"));
         } else {
             let start = self.renderer.declare("I", "start", "first");
             let stride = match self.along_rows() {
@@ -432,11 +420,7 @@ impl<'a, R: Renderer> Printer<'a, R> {
                 false => format!("{unroll} * blockDim.y"),
             };
             let head = format!("{} start < end; start += {stride}", start.trim_end());
-            let [before, loads] = match self.loads_ahead(&ids, &loads, &stride) {
-                Some([before, ahead]) => [before, declarations + &ahead],
-                None => [String::new(), loads],
-            };
-            text += &format!("{{\n{before}for ({head}) {{\n{loads}{step}}}\n}}\n");
+            text += &format!("for ({head}) {{\n{step}}}\n");
         }
         for Reduction { id, op, dtype, .. } in reductions {
             text += &self.renderer.reduce_block(op, dtype, &format!("v{id}"));
@@ -444,35 +428,12 @@ impl<'a, R: Renderer> Printer<'a, R> {
         text
     }
 
-    /// Software pipelining: few blocks of long rows fit a multiprocessor, so each loads a step ahead if
-    /// that takes few registers. Gives what comes before the loop, and a step's loads.
-    fn loads_ahead(&self, ids: &[usize], loads: &str, stride: &str) -> Option<[String; 2]> {
-        let loaded = || ids.iter().filter(|&&id| matches!(self.values[id].op, Op::Load(_)));
-        let bytes: usize = loaded().map(|&id| self.values[id].dtype.size()).sum();
-        if self.nest.traversal != Traversal::RowsByWarps || bytes > 4 {
-            return None;
-        }
-        let copy = |to: &str, from: &str| {
-            let copies: String =
-                loaded().map(|id| format!("{to}{id}[k] = {from}{id}[k];\n")).collect();
-            self.renderer.unrolled("k", self.nest.vectors(), &copies)
-        };
-        let load_from = |start: &str| {
-            format!(
-                "{{\n{}{loads}{}}}\n",
-                self.renderer.declare("I", "start", start),
-                copy("ahead", "p")
-            )
-        };
-        let declarations: String = loaded().map(|&id| self.declare_loaded(id, "ahead")).collect();
-        let next = self.renderer.declare("I", "next", &format!("start + {stride}"));
-        Some([declarations + &load_from("first"), copy("p", "ahead") + &next + &load_from("next")])
-    }
-
-    /// One step of a pass, which computes the values `ids` once all its elements are loaded. It has
-    /// totals of its own, so that no chain of additions is long.
+    /// One step of a pass, which computes the values `ids`. It loads all its elements before it
+    /// stores any. It has totals of its own, so that no chain of additions is long.
     fn step(&mut self, ids: &[usize], reductions: &[Reduction], stores: bool) -> String {
-        let mut text = String::new();
+        let (declarations, loads): (String, String) = self.loads(ids).unzip();
+        let mut text = declarations + &self.for_vectors(&loads);
+
         let (row, renderer) = (self.row_lane(), &*self.renderer);
         let (mut per_lane, mut per_row) = (self.assign(ids), String::new());
         for &Reduction { id, op, dtype, operand } in reductions {
