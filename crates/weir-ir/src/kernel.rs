@@ -14,7 +14,8 @@
 //!
 //! A weight's gradient sums over the batch, so the first half cannot hold for it. That is a
 //! convolution's weight gradient, a scatter, and a matmul whose left operand is column-major: their
-//! order may follow from all of their sizes. So may any order on wgpu.
+//! order may follow from all of their sizes. So may any on Metal. On Vulkan, 16-bit floats have one
+//! order for a few rows and another for many, where the adapter has matrix units.
 
 use crate::convolution::Convolve;
 use crate::quantized::GatherMatMul;
