@@ -12,7 +12,7 @@ import pytest
 import scipy.sparse
 
 import weir.core as mx
-from switches import on_metal
+from switches import on_wgpu
 
 X = np.array([[1.0, 2.0], [3.0, 5.0]], np.float32)
 
@@ -298,8 +298,8 @@ def test_random_programs_have_the_plain_programs_derivatives(device, seed):
     second = (along(1e-4) - 2 * along(0.0) + along(-1e-4)) / 1e-8
     got = derivatives(True)
     assert got == pytest.approx([first, first, second], rel=1e-3, abs=1e-4)
-    # Metal may round a fused kernel by what else is in it.
-    if is_exact and not on_metal():
+    # wgpu's drivers may round a fused kernel by what else is in it.
+    if is_exact and not on_wgpu():
         assert got == derivatives(False)
 
 
