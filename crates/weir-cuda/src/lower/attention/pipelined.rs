@@ -56,7 +56,7 @@ fn tensor_map(access: &Access, shape: [usize; 4], rows: usize) -> Option<TensorM
         }
         axes.push(Axis { length, stride: stride as usize, tile });
     }
-    Some(TensorMap { address: access.address, dtype, axes, is_written: false })
+    Some(TensorMap { address: access.address, dtype, axes, is_written: false, im2col: None })
 }
 
 impl Lowering<'_> {
