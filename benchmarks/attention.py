@@ -3,19 +3,17 @@
     python attention.py [--shape 1x16x16x16384x128 ...]
 
 A shape is batch x heads x KV heads x positions x head_dim. The forward pass counts as two matmuls
-over half of the scores, and the backward pass as five more. PyTorch's figure is that of its fastest
-back end, which need not repeat its bits. A time is the median of five rounds of ten calls.
+over half of the scores, and the backward pass as five more. PyTorch has its default back end, which
+need not repeat its bits. A time is the median of five rounds of ten calls.
 """
 
 import argparse
 import statistics
 import time
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import weir.core as mx
 
@@ -60,21 +58,11 @@ def on_torch(shapes: list[tuple[int, ...]]) -> list[float]:
 
     def attend() -> torch.Tensor:
         attention = torch.nn.functional.scaled_dot_product_attention
-        return attention(*operands, is_causal=True, enable_gqa=True)
-
-    def fastest(call: Call) -> float:
-        times = []
-        for backend in (SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION):
-            try:
-                with sdpa_kernel(backend), warnings.catch_warnings(action="ignore"):
-                    times.append(seconds(call, torch.cuda.synchronize))
-            except RuntimeError:  # It has no kernel for this shape.
-                continue
-        return min(times)
+        return attention(*operands, is_causal=True, enable_gqa=shapes[0] != shapes[1])
 
     return [
-        fastest(torch.no_grad()(attend)),
-        fastest(lambda: torch.autograd.grad(attend(), operands, cotangent)),
+        seconds(torch.no_grad()(attend), torch.cuda.synchronize),
+        seconds(lambda: torch.autograd.grad(attend(), operands, cotangent), torch.cuda.synchronize),
     ]
 
 

@@ -76,29 +76,13 @@ INLINE void pipelined_attention(Args in, u64 launch_flags) {
                 if (!IN_REGISTERS && key + N >= pass.end) p.kept.release(job);
                 rows.score(scores, pass, key);
                 softmax.survey(scores, {a.scale, pass});
-#if ORDER == 2
-                softmax.weigh(scores), scores.pin();
-#endif
                 if (key + N < pass.end) k = p.ring.take();
                 wait_for_products<0>(sums);
                 p.ring.release(v);
-#if ORDER == 1
-                if (starts_segment) segments.put_away(sums);
-                softmax.weigh(scores), softmax.rescale(sums);
-                weights = scores;
-#elif ORDER == 3
-                if (starts_segment) segments.put_away(sums);
-                else softmax.rescale(sums);
                 softmax.weigh(scores);
-                weights = scores;
-#else
-#if ORDER != 2
-                softmax.weigh(scores);
-#endif
                 weights = scores;
                 if (starts_segment) segments.put_away(sums);
                 else softmax.rescale(sums);
-#endif
             }
             const u32 v = take_values(key - N);
             sums.pin();
