@@ -26,8 +26,12 @@ pub struct Target {
     pub shared_scatter_sort: bool,
     /// Whether it runs such a kernel, and gains by it.
     pub takes_epilogue: Option<fn(&WithEpilogue) -> bool>,
+    /// The most rows of a float32 matmul that widens 16-bit weights as it reads them.
+    pub widening_matmul_rows: usize,
     /// Without it, products are never tiled.
     pub row_tiling: Option<RowTiling>,
+    /// Whether it gives [`crate::attention::Backward::mask_gradient`].
+    pub attention_mask_gradient: bool,
     /// The largest `head_dim` and `value_dim` that its attention kernel takes.
     pub max_attention_head_dim: usize,
     /// The most keys, and the most [`crate::attention::Lengths::rows`], that it takes.
@@ -40,7 +44,7 @@ pub struct Target {
 pub struct RowTiling {
     /// The size of the smallest such product.
     pub min_bytes: usize,
-    /// The most rows in a tile: a multiple of 512.
+    /// The most rows in a tile, unless so few would make it tiny: a multiple of 512.
     pub rows: usize,
 }
 
