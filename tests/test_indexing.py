@@ -211,6 +211,9 @@ def test_half_precision_gradients_along_an_axis_count_every_use():
         (3000, 700, mx.float32, "add"),
         (3000, 1024, mx.float16, "add"),
         (70_000, 4, mx.float32, "add"),
+        (70_001, 128, mx.float32, "add"),
+        (20_003, 36, mx.float32, "add"),
+        (20_003, 13, mx.int32, "minimum"),
     ],
 )
 def test_a_scatter_of_gathered_rows_has_the_bits_of_the_two_ops(

@@ -226,14 +226,28 @@ template <class Key> INLINE void scatter_sorted_places(Args in) {
     sorted[entry] = place < places ? item * places + place : NO_PLACE;
 }
 
-// A level of a segmented reduction: it combines runs of entries that are sorted by place. A thread
-// takes V columns of a chunk of entries, so a crowded place is no slower than many small ones. A
-// chunk's first and last runs may go on in other chunks, so they become two entries of the next level.
-// The first level's entries are the updates; the last has one chunk.
-template <class T, class Fold, int V, bool FIRST> INLINE void scatter_segments(Args in) {
+// What a level of a segmented reduction combines: values that are sorted by place.
+struct Entry {
+    i64 place;
+    // Of its row among the level's values, in elements.
+    i64 offset;
+};
+
+// The offset of an entry that has no row: zeros at the first level, and later no update at all.
+constexpr i64 NO_ROW = (i64)1 << 62;
+
+// A level of a segmented reduction: it combines runs of entries that have one place. A thread takes V
+// columns of a chunk of entries, so a crowded place is no slower than many small ones. A chunk's first
+// and last runs may go on in other chunks, so they become two entries of the next level. The first
+// level's entries are the updates; the last has one chunk.
+//
+// Finding an update's row takes up to three loads in a chain, which all its columns share. So a block
+// that has at most STAGED entries first looks them all up at once, into shared memory. A thread
+// has the loads of GROUP entries in flight together.
+template <class T, class Fold, int V, bool FIRST, int STAGED, int GROUP>
+INLINE void scatter_segments(Args in, u64 flags) {
+    const DependentLaunch launch(flags);
     typedef Accumulator<T> A;
-    // The loads of this many entries are in flight together.
-    constexpr int GROUP = 8;
     constexpr i64 PAST_THE_CHUNK = -3;
     const Scatter<T, Fold> s(in);
     const i64 entries = in.next(), length = in.next();
@@ -241,62 +255,79 @@ template <class T, class Fold, int V, bool FIRST> INLINE void scatter_segments(A
     const u64 payload = in.next();
     i64* next_places = in.address<i64>();
     A* next_values = in.address<A>();
+    const Args by_columns = in;
     i64 chunk = thread_number();
     const i64 column = in.coordinate(chunk) * V;
-    const i64 start = chunk * length, end = min(start + length, entries);
+
+    const auto look_up = [&](i64 entry) {
+        if constexpr (FIRST) {
+            i64 item = entry;
+            Args(in).coordinate(item);
+            const i64 row = s.row(item, pointer<u32>(payload)[entry]);
+            return Entry{sorted[entry], row < 0 ? NO_ROW : item * s.strides[0] + row * s.strides[1]};
+        } else {
+            // An entry that has no update is the second of a pair, and takes the place of the first.
+            const i64 place = sorted[entry], first = sorted[entry & ~1];
+            return place == NO_UPDATE ? Entry{first, NO_ROW} : Entry{place, entry * s.slice};
+        }
+    };
+    __shared__ Entry staged[STAGED + 1];
+    int staged_at = 0;
+    if constexpr (STAGED > 0) {
+        i64 first = (i64)blockIdx.x * blockDim.x, last = first + blockDim.x - 1;
+        Args(by_columns).coordinate(first), Args(by_columns).coordinate(last);
+        const int count = min((last + 1) * length, entries) - first * length;
+        _Pragma("unroll 2") for (int e = threadIdx.x; e < count; e += blockDim.x)
+            staged[e] = look_up(first * length + e);
+        staged_at = (chunk - first) * length;
+        __syncthreads();
+    }
+    const int count = min(length, entries - chunk * length);
+    const auto entry = [&](int e) {
+        e = min(e, count - 1);
+        return STAGED > 0 ? staged[staged_at + e] : look_up(chunk * length + e);
+    };
 
     A total[V] = {};
     bool is_open = false, is_first_run = true;
-    _Pragma("unroll 1") for (i64 base = start; base < end; base += GROUP) {
-        // An entry that has no update is the second of a pair, and takes the place of the first.
-        i64 places[GROUP + 1], items[GROUP], rows[GROUP];
-        bool counts[GROUP];
-        UNROLL for (int e = 0; e <= GROUP; ++e)
-            places[e] = base + e < end ? sorted[base + e] : PAST_THE_CHUNK;
-        UNROLL for (int e = 0; FIRST && e < GROUP; ++e)
-            rows[e] = pointer<u32>(payload)[min(base + e, end - 1)];
-        UNROLL for (int e = 0; FIRST && e < GROUP; ++e) {
-            items[e] = min(base + e, end - 1);
-            Args(in).coordinate(items[e]);
-            rows[e] = s.row(items[e], rows[e]);
+    _Pragma("unroll 1") for (int base = 0; base < count; base += GROUP) {
+        Entry group[GROUP + 1];
+        UNROLL for (int e = 0; e <= GROUP; ++e) {
+            group[e] = entry(base + e);
+            if (base + e >= count) group[e] = {PAST_THE_CHUNK, NO_ROW};
         }
-        UNROLL for (int e = 0; e < GROUP; ++e) {
-            counts[e] = FIRST || e % 2 == 0 || places[e] != NO_UPDATE;
-            if (e % 2 == 1 && !counts[e]) places[e] = places[e - 1];
-        }
-
         Pack<T, V> updates[GROUP], old[GROUP];
         Pack<A, V> partials[GROUP];
         UNROLL for (int e = 0; e < GROUP; ++e) {
-            if (base + e >= end) continue;
-            if constexpr (FIRST) {
-                if (rows[e] >= 0) updates[e].load(s.in_row(items[e], rows[e], column), V);
-            } else if (counts[e]) {
-                partials[e].load(pointer<A>(payload) + (base + e) * s.slice + column, V);
+            const auto [place, offset] = group[e];
+            if (offset != NO_ROW) {
+                if constexpr (FIRST) updates[e].load(s.updates + column * s.strides[2] + offset, V);
+                else partials[e].load(pointer<A>(payload) + column + offset, V);
             }
-            if (places[e] != places[e + 1] && places[e] >= 0) old[e].load(&s.at(places[e], column), V);
+            if (place != group[e + 1].place && place >= 0) old[e].load(&s.at(place, column), V);
         }
 
         UNROLL for (int e = 0; e < GROUP; ++e) {
-            if (base + e >= end) continue;
+            if (base + e >= count) continue;
+            const auto [place, offset] = group[e];
             UNROLL for (int j = 0; j < V; ++j) {
                 const A value = FIRST ? widen(updates[e].get(j)) : partials[e].get(j);
-                if (counts[e]) total[j] = is_open ? Fold::apply(total[j], value) : value;
+                if (FIRST || offset != NO_ROW) total[j] = is_open ? Fold::apply(total[j], value) : value;
             }
-            is_open = places[e] == places[e + 1];
+            is_open = place == group[e + 1].place;
             if (is_open) continue;
-            const bool is_last_run = base + e + 1 == end;
+            const bool is_last_run = base + e + 1 == count;
             if (entries > length && (is_first_run || is_last_run)) {
                 const i64 next = 2 * chunk + !is_first_run;
                 Pack<A, V> partial;
                 UNROLL for (int j = 0; j < V; ++j) partial.set(j, total[j]);
                 partial.store(next_values + next * s.slice + column, V);
-                if (column == 0) next_places[next] = places[e];
+                if (column == 0) next_places[next] = place;
                 if (column == 0 && is_first_run && is_last_run) next_places[next + 1] = NO_UPDATE;
-            } else if (places[e] >= 0) {
+            } else if (place >= 0) {
                 Pack<T, V> result;
                 UNROLL for (int j = 0; j < V; ++j) result.set(j, s.combine(old[e].get(j), total[j]));
-                result.store(&s.at(places[e], column), V);
+                result.store(&s.at(place, column), V);
             }
             is_first_run = false;
         }

@@ -1,7 +1,7 @@
 //! Gather and scatter; see `indexing.cu`.
 
 use super::{Grid, Lowering, MAX_BLOCK, check_positions};
-use crate::kernels::{File, type_name};
+use crate::kernels::{Body, File, type_name};
 use crate::lower::arguments::Arguments;
 use weir_ir::kernel::{FAULTS_ARG, Gather, Index, Scatter, SharedSort, Sort};
 use weir_ir::shape::element_count;
@@ -12,6 +12,9 @@ use weir_ir::{DType, Result, ScatterOp};
 const SHORT_CHUNK: usize = 16;
 const LONG_CHUNK: usize = 64;
 const LONG_CHUNK_ELEMENTS: usize = 1 << 23;
+/// The entries that a block can look up ahead, in shared memory. There are few sizes, so that few
+/// widths need new code.
+const STAGED_ENTRIES: [usize; 2] = [18 * LONG_CHUNK, 34 * LONG_CHUNK];
 /// No more updates than this are always left to one thread for each column.
 const FEW_UPDATES: usize = 8;
 /// With more places than this for each update, a pass over them all costs more than a sort.
@@ -196,8 +199,14 @@ impl Lowering<'_> {
             let (mut arguments, types) = describe_scatter(scatter);
             arguments.size(entries).size(length).arg(level[0]).arg(level[1]);
             arguments.arg(next[0]).arg(next[1]).divisor(slice / lanes).divisor(count);
-            let instance = format!("scatter_segments<{types}, {lanes}, {first}>");
-            self.template(File::Indexing, instance, Grid::line(chunks * slice / lanes), arguments);
+            let in_a_block = (Grid::BLOCK.div_ceil(slice / lanes) + 1) * LONG_CHUNK;
+            let staged = STAGED_ENTRIES.into_iter().find(|&room| in_a_block <= room).unwrap_or(0);
+            // Rows of updates come fastest to many warps, each of which has few loads in flight.
+            let (group, resident) = if first && staged > 0 { (4, 3) } else { (8, 1) };
+            let instance =
+                format!("scatter_segments<{types}, {lanes}, {first}, {staged}, {group}>");
+            let body = Body::Persistent { file: File::Indexing, instance, resident };
+            self.launch(body, Grid::line(chunks * slice / lanes), arguments);
             if chunks == 1 {
                 return Ok(());
             }
