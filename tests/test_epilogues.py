@@ -175,6 +175,28 @@ def test_gradients_of_a_gated_layer(device, dtype):
         assert mx.array_equal(got, want).item()
 
 
+@pytest.mark.parametrize("name", EPILOGUES)
+@pytest.mark.parametrize(
+    ("batch", "m", "k", "n", "dtype"),
+    [
+        ((), 64, 4, 33, "float32"),
+        ((2, 3), 5, 32, 4, "bfloat16"),
+        ((), 40, 20_000, 3, "float32"),
+        ((), 7, 1, 5, "float16"),
+    ],
+)
+def test_thin_weights(device, name, batch, m, k, n, dtype):
+    """CUDA reduces these by columns, by rows, in two launches, and over a single term."""
+    mx.random.seed(0)
+    x, w = normal(*batch, m, k, dtype=dtype) / k**0.5, normal(*batch, n, k, dtype=dtype).mT
+    bias, (a, b) = normal(n, dtype=dtype), normal(2, *batch, m, n, dtype=dtype)
+    mx.eval(x, w, a, b)
+    results, _ = assert_fuses_exactly(lambda: mx.addmm(bias, x, w), EPILOGUES[name], a, b)
+    exact = EPILOGUES[name](np, wide(x) @ wide(w) + wide(bias), wide(a), wide(b))
+    for got, want in zip(results, exact, strict=True):
+        assert np.linalg.norm(wide(got) - want) <= ERROR[dtype] * np.linalg.norm(want)
+
+
 @pytest.mark.parametrize("rows", [1, 3, 8])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_weights_that_are_widened_have_the_bits_of_their_cast(device, dtype, rows):

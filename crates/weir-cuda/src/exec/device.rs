@@ -8,6 +8,7 @@ use crate::exec::program::Commands;
 use crate::jit::compiler::Compiler;
 use crate::jit::functions::{Function, Functions};
 use crate::kernels::{Body, Source};
+use crate::lower::reduction_takes_epilogue;
 use crate::lower::{FftBatch, Gemm, Libraries, LibraryCall, SolverBatch, takes_epilogue};
 use crate::vendor::cublas::Cublas;
 use crate::vendor::cudnn::Convolutions;
@@ -79,7 +80,10 @@ impl Device {
                     attention_mask_gradient: true,
                     shared_scatter_sort: true,
                     widening_matmul_rows: 0,
-                    takes_epilogue: gpu.abilities.has_wgmma().then_some(takes_epilogue),
+                    takes_epilogue: Some(match gpu.abilities.has_wgmma() {
+                        true => |it| reduction_takes_epilogue(it) || takes_epilogue(it),
+                        false => reduction_takes_epilogue,
+                    }),
                     // Tiles cost a few percent of the products' time, so small logits stay whole.
                     row_tiling: Some(weir_ir::RowTiling {
                         min_bytes: 1 << (gpu.memory()? / 64).ilog2().min(30),

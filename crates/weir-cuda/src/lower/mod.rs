@@ -20,7 +20,7 @@ mod wgmma;
 pub use custom::KernelNode;
 pub use factors::{Routine, SolverBatch};
 pub use linalg::FftBatch;
-pub use matmul::{Choice, Gemm, MatrixLayout};
+pub use matmul::{Choice, Gemm, MatrixLayout, reduction_takes_epilogue};
 pub use weir_gpu::Grid;
 pub use wgmma::{takes_epilogue, x};
 
@@ -160,7 +160,12 @@ impl<'a> Lowering<'a> {
             Kernel::MatMul(matmul) => self.matmul(matmul)?,
             Kernel::GatherMatMul(gemm) => self.gather_matmul(&gemm)?,
             Kernel::Convolve(convolve) => self.convolve(&convolve)?,
-            Kernel::WithEpilogue(kernel) => self.gemm_wgmma(*kernel),
+            Kernel::WithEpilogue(kernel) => match &kernel.producer {
+                Kernel::MatMul(matmul) if reduction_takes_epilogue(&kernel) => {
+                    self.reduce_products(matmul, Some(&kernel.epilogue))
+                }
+                _ => self.gemm_wgmma(*kernel),
+            },
             Kernel::Gather(gather) => self.gather(&gather),
             Kernel::Scatter(scatter) => self.scatter(&scatter)?,
             Kernel::Attention(attention) => self.attention(&attention),

@@ -17,6 +17,8 @@ const MAX_VALUES: usize = 96;
 const MAX_LOADS: usize = 24;
 const MAX_PARTS: usize = 16;
 const MAX_DIMS: usize = 6;
+/// On a GPU each is a long stretch of code, which one small block would fetch just to run it once.
+const MAX_REDUCTIONS: usize = 8;
 /// A group takes no more members once this many large temporaries were made while it held one.
 const MAX_WAIT: u32 = 4;
 /// A kernel of this many elements takes about as long as a launch.
@@ -417,14 +419,21 @@ impl Builder {
         boundaries.dedup();
         exprs.sort();
         exprs.dedup();
-        let is_load =
-            |expr: &&ExprId| matches!(self.fusion.exprs[**expr as usize].0, Expr::Load(_));
+        let count = |is_kind: fn(&Expr) -> bool| {
+            exprs.iter().filter(|&&id| is_kind(&self.fusion.exprs[id as usize].0)).count()
+        };
+        let is_within = |most: usize, is_kind| exprs.len() <= most || count(is_kind) <= most;
         !attempt.may_remat
             || boundaries.windows(2).all(|pair| pair[1] % pair[0] == 0)
                 && boundaries.len() < MAX_DIMS
                 && exprs.len() <= MAX_VALUES
                 && *parts <= MAX_PARTS
-                && exprs.iter().filter(is_load).count() <= MAX_LOADS
+                && is_within(MAX_LOADS, |expr| matches!(expr, Expr::Load(_)))
+                && (attempt.split.is_none()
+                    || self.target.is_host
+                    || is_within(MAX_REDUCTIONS, |it| {
+                        matches!(it, Expr::Apply(FusedOp::Reduce(..), _))
+                    }))
     }
 
     /// Makes the attempt a group, and closes the groups that it loads from.

@@ -26,6 +26,7 @@ mod tiling;
 
 pub use library::{Choice, Gemm, MatrixLayout};
 pub(super) use mma::Siblings;
+pub use reduction::reduction_takes_epilogue;
 
 use super::Lowering;
 use product::Product;

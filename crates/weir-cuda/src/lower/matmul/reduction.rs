@@ -2,8 +2,9 @@
 
 use super::{ONE, matrix_strides};
 use crate::lower::Lowering;
-use weir_ir::kernel::{Access, Addend, Arg, Level, MatMul, Op, ValueId};
-use weir_ir::rewrite::Builder;
+use weir_ir::epilogue::WithEpilogue;
+use weir_ir::kernel::{Access, Addend, Arg, Fused, Kernel, Level, MatMul, Op, ValueId};
+use weir_ir::rewrite::{Builder, renumber};
 use weir_ir::shape::{contiguous_strides, element_count};
 use weir_ir::{BinaryOp, DType, ReduceOp, Shape, Strides};
 
@@ -11,10 +12,27 @@ use weir_ir::{BinaryOp, DType, ReduceOp, Shape, Strides};
 const SKINNY: usize = 4;
 /// The library spends longer on each GEMM of a batch than a reduction does on this many FMAs.
 const TINY: usize = 2048;
+/// The planner's own limit on a fused kernel is of this order.
+const MAX_EPILOGUE_VALUES: usize = 96;
 
 /// Whether the weights are so small or so thin that a reduction suits any number of rows.
 pub(super) fn suits_weights(&MatMul { n, k, .. }: &MatMul) -> bool {
     n.min(k) <= SKINNY || n * k <= 128
+}
+
+/// Whether its producer is a reduction in any case, which can then work on each sum that it has.
+pub fn reduction_takes_epilogue(WithEpilogue { producer, epilogue }: &WithEpilogue) -> bool {
+    let Kernel::MatMul(matmul) = producer else { return false };
+    // Only elementwise kernels go by tiles where an operand is transposed.
+    let is_along_rows = |access: &Access| matches!(access.strides[1], 0 | 1);
+    let loads = epilogue.values.iter().filter_map(|value| match &value.op {
+        Op::Load(from) => Some(from),
+        _ => None,
+    });
+    matrix_strides(&matmul.a)[1] == 1
+        && suits_weights(matmul)
+        && epilogue.values.len() <= MAX_EPILOGUE_VALUES
+        && loads.chain(epilogue.stores.iter().map(|store| &store.to)).all(is_along_rows)
 }
 
 /// Whether a pass through memory, or the launch itself, costs more than the arithmetic.
@@ -51,6 +69,30 @@ impl Axes<'_> {
         of_batch.chain(self.order.map(|axis| of_axes[axis])).collect()
     }
 
+    /// From strides for the result's rows, through the whole batch, and for its columns.
+    fn of_result(&self, strides: &[isize]) -> Strides {
+        let &MatMul { ref batch, m, .. } = self.matmul;
+        let mut of_batch = contiguous_strides(batch);
+        of_batch.iter_mut().for_each(|stride| *stride *= m as isize * strides[0]);
+        self.arrange(&of_batch, [strides[0], strides[1], 0])
+    }
+
+    /// Adds an epilogue of `product`. What it does for an element is done for a row of terms.
+    fn append(&self, builder: &mut Builder, product: ValueId, epilogue: &Fused) {
+        let mut ids = vec![product];
+        for value in &epilogue.values[1..] {
+            let mut op = renumber(&value.op, &ids);
+            if let Op::Load(Access { strides, .. }) | Op::Coordinate(strides) = &mut op {
+                *strides = self.of_result(strides);
+            }
+            ids.push(builder.push(op, value.dtype, value.level.min(Level::Row)));
+        }
+        for store in &epilogue.stores {
+            let strides = self.of_result(&store.to.strides);
+            builder.store(ids[store.value as usize], store.to.address, strides, Level::Row);
+        }
+    }
+
     fn load(
         &self,
         builder: &mut Builder,
@@ -67,6 +109,10 @@ impl Axes<'_> {
 impl Lowering<'_> {
     /// With a row-major left operand, the order of its sums does not depend on the rows.
     pub(super) fn matmul_by_reduction(&mut self, matmul: &MatMul) {
+        self.reduce_products(matmul, None);
+    }
+
+    pub(in crate::lower) fn reduce_products(&mut self, matmul: &MatMul, epilogue: Option<&Fused>) {
         let &MatMul { m, n, k, .. } = matmul;
         let ([a_m, a_k], [b_k, b_n]) = (matrix_strides(&matmul.a), matrix_strides(&matmul.b));
         // The axis that the larger operand runs along goes last, so that loads coalesce.
@@ -84,7 +130,7 @@ impl Lowering<'_> {
         let b = axes.load(&mut builder, &matmul.b, [0, b_n, b_k], Level::Element);
         let wide = matmul.a.dtype.accumulator();
         let term = builder.push(Op::Binary(BinaryOp::Mul, a, b), wide, Level::Element);
-        self.sum_terms(&axes, builder, term);
+        self.sum_terms(&axes, builder, term, epilogue);
     }
 
     /// Finishes a product from its float32 `[batch, m, parts, n]` partial sums.
@@ -94,11 +140,17 @@ impl Lowering<'_> {
         let dims: Shape = batch.iter().copied().chain([m, parts, n]).collect();
         let from = Access { address, dtype: DType::F32, strides: contiguous_strides(&dims) };
         let term = builder.load(from, Level::Element);
-        self.sum_terms(&Axes { matmul, order: [M, K, N] }, builder, term);
+        self.sum_terms(&Axes { matmul, order: [M, K, N] }, builder, term, None);
     }
 
-    fn sum_terms(&mut self, axes: &Axes, mut builder: Builder, term: ValueId) {
-        let &MatMul { ref batch, m, n, ref a, ref addend, out, .. } = axes.matmul;
+    fn sum_terms(
+        &mut self,
+        axes: &Axes,
+        mut builder: Builder,
+        term: ValueId,
+        epilogue: Option<&Fused>,
+    ) {
+        let &MatMul { n, ref a, ref addend, out, .. } = axes.matmul;
         let wide = a.dtype.accumulator();
         let mut total = builder.push(Op::Reduce(ReduceOp::Sum, term), wide, Level::Row);
         if let Some(Addend { c, alpha, beta }) = addend {
@@ -110,9 +162,10 @@ impl Lowering<'_> {
             total = builder.push(Op::Binary(BinaryOp::Add, scaled, c), wide, Level::Row);
         }
         let result = builder.cast(total, axes.matmul.dtype);
-        let batches: Shape = batch.iter().copied().chain([m * n]).collect();
-        let strides = axes.arrange(&contiguous_strides(&batches), [n as isize, 1, 0]);
-        builder.store(result, out, strides, Level::Row);
+        match epilogue {
+            Some(epilogue) => axes.append(&mut builder, result, epilogue),
+            None => builder.store(result, out, axes.of_result(&[n as isize, 1]), Level::Row),
+        }
         self.fused(builder.0);
     }
 
