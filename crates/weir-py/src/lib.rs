@@ -10,7 +10,6 @@ mod distributed;
 mod dtype;
 mod error;
 mod files;
-mod heap;
 mod interpreter;
 mod memory;
 mod ops;
@@ -61,3 +60,6 @@ macro_rules! add_functions {
     };
 }
 pub(crate) use add_functions;
+
+#[global_allocator]
+static HEAP: weir::internal::Heap = weir::internal::Heap::empty();

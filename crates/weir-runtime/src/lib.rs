@@ -45,6 +45,7 @@ pub use engine::{
 pub use graph::{Loader, Value, Variable, memory_holders, to_dot};
 pub use interop::{Export, HostView, Layouts, Member, wait_until};
 pub use memory::MemoryStats;
+pub use memory::heap::Heap;
 pub use profile::{Hold, Holder, sites};
 pub use record::{Composite, Subgraph};
 pub use weir_cpu::{set_thread_count, thread_count};

@@ -65,7 +65,7 @@ pub mod internal {
     pub use crate::update;
     pub use weir_ir::{invalid, shape};
     pub use weir_runtime::{
-        Export, HostHooks, HostView, Layouts, set_host_hooks, shut_down, testing,
+        Export, Heap, HostHooks, HostView, Layouts, set_host_hooks, shut_down, testing,
     };
     pub use weir_runtime::{Holder, memory_holders, profile, sites, start_profile, stop_profile};
     pub use weir_runtime::{Stretch, Variable};

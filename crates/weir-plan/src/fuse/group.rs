@@ -1,8 +1,10 @@
 //! Fusion groups, and the expressions that they compute.
 
 use crate::layout::{AccessPattern, BufferId, Operand};
+use foldhash::fast::FixedState;
 use foldhash::{HashMap, HashMapExt};
 use smallvec::SmallVec;
+use std::hash::BuildHasher;
 use weir_ir::kernel::{Arg, Extent, Level, Op, ValueId};
 use weir_ir::{BinaryOp, DType, ReduceOp, UnaryOp};
 
@@ -117,7 +119,8 @@ pub(super) struct Fusion {
     pub producers: Vec<Producer>,
     /// Operands come before their users.
     pub exprs: Vec<(Expr, DType)>,
-    known: HashMap<(Expr, DType), ExprId>,
+    /// By their hashes, which keeps the table small enough to stay in cache.
+    known: HashMap<u64, ExprId>,
     /// The result of each reduction so far.
     pub reductions: HashMap<(FusedOp, DType, Operand), BufferId>,
 }
@@ -125,6 +128,7 @@ pub(super) struct Fusion {
 impl Fusion {
     pub fn with_capacity(nodes: usize) -> Fusion {
         Fusion {
+            groups: Vec::with_capacity(nodes / 4),
             producers: Vec::with_capacity(nodes),
             exprs: Vec::with_capacity(nodes),
             known: HashMap::with_capacity(nodes),
@@ -145,9 +149,16 @@ impl Fusion {
 
     /// Equal expressions get one id (hash-consing), which eliminates common subexpressions.
     pub fn intern(&mut self, expr: Expr, dtype: DType) -> ExprId {
-        *self.known.entry((expr, dtype)).or_insert_with_key(|key| {
-            self.exprs.push(key.clone());
-            self.exprs.len() as ExprId - 1
-        })
+        let (key, new) = ((expr, dtype), self.exprs.len() as ExprId);
+        let mut hash = FixedState::default().hash_one(&key);
+        loop {
+            match *self.known.entry(hash).or_insert(new) {
+                id if id == new => break,
+                id if self.exprs[id as usize] == key => return id,
+                _ => hash = hash.wrapping_add(1),
+            }
+        }
+        self.exprs.push(key);
+        new
     }
 }

@@ -42,7 +42,10 @@ struct Guarding<'a> {
 
 pub(crate) fn run(recorded: &Graph) -> Guarded {
     let flow = FaultFlow::of(recorded);
-    let (graph, origins, imports, checks, flags, logs) = Default::default();
+    let (imports, checks, flags, logs) = Default::default();
+    // With room for a few flags, the nodes are seldom moved.
+    let room = recorded.nodes.len() + 16;
+    let (graph, origins) = (Graph { nodes: Vec::with_capacity(room) }, Vec::with_capacity(room));
     let (out, ids) = (Guarded { graph, origins, flow, imports }, vec![0; recorded.nodes.len()]);
     let mut pass = Guarding { recorded, out, ids, checks, flags, last_flag: None, logs };
 

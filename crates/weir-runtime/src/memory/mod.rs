@@ -2,6 +2,7 @@
 
 mod allocator;
 mod headroom;
+pub mod heap;
 mod stats;
 mod storage;
 

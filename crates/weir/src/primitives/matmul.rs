@@ -18,10 +18,8 @@ impl MatMul {
     pub const PLAIN: MatMul = MatMul { alpha: 1.0, beta: 0.0 };
 
     /// `alpha * (a @ b)`, rounded once: the plain product may not fit in 16 bits.
-    fn scaled(self, a: &Array, b: &Array, column_major: bool) -> Result<Array> {
-        if column_major {
-            matrix_transpose(&self.scaled(&matrix_transpose(b)?, &matrix_transpose(a)?, false)?)
-        } else if self.alpha == 1.0 {
+    fn scaled(self, a: &Array, b: &Array) -> Result<Array> {
+        if self.alpha == 1.0 {
             matmul(a, b)
         } else {
             ops::addmm(&Array::scalar(0, a.dtype()), a, b, self.alpha, 0.0)
@@ -60,8 +58,15 @@ impl Primitive for MatMul {
     fn vjp(&self, saved: &Saved, cotangent: &Array, wanted: &[bool]) -> Cotangents {
         let (a, b) = (&saved.inputs[0], &saved.inputs[1]);
         each_wanted(wanted, |index| match index {
-            0 => self.scaled(cotangent, &hermitian(b)?, saved.is_transpose[0]),
-            1 => self.scaled(&hermitian(a)?, cotangent, saved.is_transpose[1]),
+            // The gradient of a transpose is column-major, and so that of its source is row-major.
+            0 if saved.is_transpose[0] => {
+                matrix_transpose(&self.scaled(&ops::conjugate(b)?, &matrix_transpose(cotangent)?)?)
+            }
+            1 if saved.is_transpose[1] => {
+                matrix_transpose(&self.scaled(&matrix_transpose(cotangent)?, &ops::conjugate(a)?)?)
+            }
+            0 => self.scaled(cotangent, &hermitian(b)?),
+            1 => self.scaled(&hermitian(a)?, cotangent),
             _ if self.beta == 1.0 && is_wide_bias(saved.inputs) => {
                 let ones = ops::ones(&[a.shape()[0], 1], cotangent.dtype())?;
                 ops::reshape_to(
@@ -75,8 +80,8 @@ impl Primitive for MatMul {
 
     fn jvp(&self, saved: &Saved, tangents: &[Option<Array>]) -> Result<Option<Array>> {
         sum_over_tangents(tangents, |index, t| match index {
-            0 => self.scaled(t, &saved.inputs[1], false),
-            1 => self.scaled(&saved.inputs[0], t, false),
+            0 => self.scaled(t, &saved.inputs[1]),
+            1 => self.scaled(&saved.inputs[0], t),
             _ => self.addend(t),
         })
     }
@@ -85,7 +90,7 @@ impl Primitive for MatMul {
         let inputs = align_batches(inputs, batched)?;
         match &inputs[..] {
             [a, b, c] if batched[0] || batched[1] => ops::addmm(c, a, b, self.alpha, self.beta),
-            [a, b, c] => ops::astype(&(self.scaled(a, b, false)? + self.addend(c)?)?, c.dtype()),
+            [a, b, c] => ops::astype(&(self.scaled(a, b)? + self.addend(c)?)?, c.dtype()),
             _ => matmul(&inputs[0], &inputs[1]),
         }
     }
