@@ -62,6 +62,7 @@ static WINDOW: Mutex<Window> = Mutex::new(Window {
     early_cuts: 0,
 });
 static CUT_IS_DUE: AtomicBool = AtomicBool::new(false);
+static SHAPES_DRIFT: AtomicBool = AtomicBool::new(false);
 /// The pending bytes that the last flush could not free. Only bytes above this make a cut due.
 static FLOOR: AtomicUsize = AtomicUsize::new(0);
 
@@ -96,9 +97,15 @@ pub(crate) fn note_step_boundary() {
 
 /// A thread is about to hold all cuts back. Its loop may record nothing else.
 pub(crate) fn note_uncut_stretch() {
-    if MODE.get() == Mode::Plain && WINDOW.lock().ops_since_read >= PENDING_NODES.get() {
+    let bound = PENDING_NODES.get() / if SHAPES_DRIFT.load(Relaxed) { 16 } else { 1 };
+    if MODE.get() == Mode::Plain && WINDOW.lock().ops_since_read >= bound {
         CUT_IS_DUE.store(true, Relaxed);
     }
+}
+
+/// See `plan_cache/drift.rs`.
+pub(crate) fn note_drifting_shapes(drift: bool) {
+    SHAPES_DRIFT.store(drift, Relaxed);
 }
 
 pub(crate) fn nodes() -> Vec<Weak<Node>> {

@@ -128,6 +128,10 @@ impl Replay {
         }
     }
 
+    pub fn recorded_commands(&self) -> usize {
+        self.graphs.iter().map(|graph| graph.commands.len()).sum()
+    }
+
     #[cfg(test)]
     pub fn graph_count(&self) -> usize {
         self.graphs.len()

@@ -16,8 +16,9 @@ use weir_ir::kernel::{Arg, Kernel};
 
 /// Kernels with more [`Kernel::work`] than this, on average, hide the cost of their launches.
 const LAUNCH_BOUND_WORK: u64 = 1 << 28;
-/// About what a command and its node in a graph take, on the host and the device together.
-const COMMAND_BYTES: usize = 4096;
+/// About what a command takes, and its node in a graph on the host and the device together.
+const COMMAND_BYTES: usize = 768;
+const NODE_BYTES: usize = 3328;
 /// A kernel with more threads gains little from running beside another.
 const MAX_CONCURRENT_THREADS: usize = 1 << 19;
 
@@ -136,7 +137,8 @@ impl Program for Commands {
     }
 
     fn footprint(&self) -> usize {
-        self.commands.len() * COMMAND_BYTES
+        let nodes: usize = self.replays.values().map(Replay::recorded_commands).sum();
+        self.commands.len() * COMMAND_BYTES + nodes * NODE_BYTES
     }
 
     fn forget_ranges(&mut self) {

@@ -216,12 +216,15 @@ impl Allocator {
         let needed = self.largest_buffer.map_or(needed, |largest| {
             needed.max([HUGE_BYTES, 4 * HUGE_BYTES, 0][self.pool_for(size)]).min(largest)
         });
-        let start = match state.cold.take_best_fit(needed) {
-            Some(start) => start,
-            None => self.reserve(state, needed)?,
-        };
         let peak = state.recent_peaks.into_iter().fold(state.used + size, usize::max);
         let budget = (peak + peak / 16 + 3 * self.page).min(self.soft_ceiling(state));
+        let (start, needed) = match self.extend(state, size, budget) {
+            Some(more) => (more.start, more.len()),
+            None => match state.cold.take_best_fit(needed) {
+                Some(start) => (start, needed),
+                None => (self.reserve(state, needed)?, needed),
+            },
+        };
         let excess = (state.mapped + needed).saturating_sub(budget);
         let moved = self.release(state, excess, Some(start..start + needed))?;
         let rest = start + moved..start + needed;
@@ -245,6 +248,25 @@ impl Allocator {
         state.cold.insert(end..rest.end);
         self.unreserve_unused(state);
         outcome
+    }
+
+    /// Takes the addresses that bring a free range to `size`, if their pages are within the budget.
+    /// Moving pages would wait for the queue, as often as a batch is longer than all before it.
+    fn extend(
+        &self,
+        state: &mut AllocatorState,
+        size: usize,
+        budget: usize,
+    ) -> Option<Range<usize>> {
+        if !self.backend.info().queued || self.largest_buffer.is_some() {
+            return None;
+        }
+        let room = budget.saturating_sub(state.mapped) / self.page * self.page;
+        let mut ranges = state.warm[self.pool_for(size)].at_least(size.saturating_sub(room));
+        ranges.find_map(|free| {
+            let more = free.end..(free.start + size).next_multiple_of(self.page);
+            state.cold.take(more.clone()).then_some(more)
+        })
     }
 
     /// Reserves more addresses, and takes the first `needed` of them.

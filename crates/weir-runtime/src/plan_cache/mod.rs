@@ -1,5 +1,6 @@
 //! Plans by structure, within a bound in bytes.
 
+mod drift;
 mod key;
 mod ranges;
 
@@ -10,6 +11,7 @@ use crate::config::bounds::{DEBUG, PLAN_CACHE_BYTES};
 use crate::device::Device;
 use crate::profile::sites::Site;
 use crate::profile::{self, Activity, Profiled};
+use drift::Drift;
 use foldhash::{HashMap, HashSet};
 use parking_lot::Mutex;
 use std::collections::VecDeque;
@@ -48,6 +50,10 @@ pub(crate) struct CachedPlan {
 }
 
 impl CachedPlan {
+    fn take_program(&self) -> Option<Box<dyn Program>> {
+        self.program.lock().take()
+    }
+
     pub fn kernel_names(&self) -> Vec<String> {
         // The device has taken the kernels, and planning again gives the same ones.
         let (kernels, _) = weir_plan::plan(&self.graph, self.target, self.budget);
@@ -59,13 +65,24 @@ struct Entry {
     cached: Arc<CachedPlan>,
     key: PlanKey,
     device: Device,
+    /// Without the program, which may grow as it is launched.
+    own_bytes: usize,
+    /// What it is charged.
     bytes: usize,
     last_use: u64,
     has_repeated: bool,
 }
 
+impl Entry {
+    fn charge(&self, program: &dyn Program) -> usize {
+        let is_long = self.cached.graph.nodes.len() > LONG_PLAN_NODES;
+        (self.own_bytes + program.footprint()) / if is_long { LONG_PLAN_DISCOUNT } else { 1 }
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct PlanCache {
+    drift: Drift,
     entries: HashMap<u64, Entry>,
     /// The hashes of the newest plans that had not repeated when they were made.
     on_trial: VecDeque<u64>,
@@ -88,15 +105,19 @@ impl PlanCache {
     ) -> Result<(Arc<CachedPlan>, Box<dyn Program>)> {
         let hash = self.entries.hasher().hash_one((key, device));
         self.uses += 1;
+        self.drift.note_launch();
         if let Some(entry) = self.entries.get_mut(&hash)
             && entry.device == device
             && entry.key == *key
             && entry.cached.plan.suits(budget)
-            && let Some(program) = entry.cached.program.lock().take()
+            && let Some(program) = entry.cached.take_program()
         {
             HITS.fetch_add(1, Relaxed);
             (entry.last_use, entry.has_repeated) = (self.uses, true);
-            return Ok((entry.cached.clone(), program));
+            let (cached, bytes) = (entry.cached.clone(), entry.charge(&*program));
+            self.bytes = self.bytes - std::mem::replace(&mut entry.bytes, bytes) + bytes;
+            self.make_room(0);
+            return Ok((cached, program));
         }
         MISSES.fetch_add(1, Relaxed);
         let _planning = profile::begin(|| Activity::Plan(site));
@@ -113,32 +134,40 @@ impl PlanCache {
             eprintln!("A plan for {nodes} nodes on the {device} takes {bytes} bytes:");
             kernels.iter().for_each(|kernel| eprintln!("  {kernel}"));
         }
-        let splitter = Mutex::new(Splitter::new(&kernels, device.backend()?));
+        let splitter = Splitter::new(&kernels, device.backend()?);
+        // Gradients that outlive a launch cannot take the activations' memory.
+        if plan.bytes() <= budget / 2 {
+            self.drift.note_miss(&graph, device, splitter.total_work());
+        }
         let program = device.backend()?.prepare_concurrent(kernels, &plan.overlaps)?;
         if plan.was_searched_for() {
             // Memory is short, and the other candidates took megabytes.
             weir_cpu::trim_heap();
         }
         let (key, key_bytes) = key.to_keep();
-        let bytes =
-            size_of_val(&graph.nodes[..]) + key_bytes + plan.footprint() + program.footprint();
-        let bytes =
-            if graph.nodes.len() > LONG_PLAN_NODES { bytes / LONG_PLAN_DISCOUNT } else { bytes };
+        let own_bytes = size_of_val(&graph.nodes[..]) + key_bytes + plan.footprint();
         let cached = Arc::new(CachedPlan {
             target,
             graph,
             origins,
             plan,
             budget,
-            splitter,
+            splitter: Mutex::new(splitter),
             program: Mutex::new(None),
             profiled: Mutex::new(None),
         });
         let has_repeated = self.remembered.remove(&hash);
-        self.insert(
-            hash,
-            Entry { cached: cached.clone(), key, device, bytes, last_use: self.uses, has_repeated },
-        );
+        let last_use = self.uses;
+        let entry = Entry {
+            cached: cached.clone(),
+            key,
+            device,
+            own_bytes,
+            bytes: 0,
+            last_use,
+            has_repeated,
+        };
+        self.insert(hash, Entry { bytes: entry.charge(&*program), ..entry });
         Ok((cached, program))
     }
 
@@ -157,20 +186,24 @@ impl PlanCache {
             }
             self.remembered.insert(oldest);
         }
+        self.make_room(entry.bytes);
+        self.bytes += entry.bytes;
+        self.entries.insert(hash, entry);
+    }
+
+    fn make_room(&mut self, bytes: usize) {
         let bound = PLAN_CACHE_BYTES.get();
-        if self.bytes + entry.bytes > bound {
+        if self.bytes + bytes > bound {
             // Make room for many, so that sorting is rare.
             let mut by_age: Vec<_> =
                 self.entries.iter().map(|(&hash, entry)| (entry.last_use, hash)).collect();
             by_age.sort_unstable();
-            for (_, hash) in by_age {
-                if self.bytes + entry.bytes > bound / 4 * 3 {
+            for (last_use, hash) in by_age {
+                if last_use < self.uses && self.bytes + bytes > bound / 4 * 3 {
                     self.remove(hash);
                 }
             }
         }
-        self.bytes += entry.bytes;
-        self.entries.insert(hash, entry);
     }
 
     fn remove(&mut self, hash: u64) {

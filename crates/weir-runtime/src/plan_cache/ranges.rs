@@ -23,6 +23,10 @@ impl Splitter {
         Splitter { work, last: (Ranges::default(), 0) }
     }
 
+    pub fn total_work(&self) -> u64 {
+        self.work.iter().copied().fold(0, u64::saturating_add)
+    }
+
     /// Ranges of at most `most_work`, or else of one kernel, for the plan's `program`.
     pub fn split(&mut self, most_work: u64, program: &mut dyn Program) -> Ranges {
         if self.last.1 != most_work {

@@ -1,0 +1,56 @@
+//! Notices a loop whose shapes change from step to step, and that waits for its plans.
+//!
+//! An optimizer's update is most of a training step's nodes, and has the parameters' shapes whatever
+//! the batch's. So while shapes drift the window is cut before it, and it keeps its plan.
+
+use crate::device::Device;
+use crate::window;
+use weir_ir::shape::element_count;
+use weir_plan::Graph;
+
+/// A graph with fewer nodes is planned too soon to matter.
+const MIN_NODES: usize = 1024;
+/// The graphs that are remembered, and how many of them must differ from a new one in shapes alone.
+const RECENT: usize = 8;
+const ALIKE: usize = 2;
+/// After this many launches with no such graph, the shapes have settled.
+const SETTLING_LAUNCHES: usize = 2048;
+
+/// The [`weir_ir::backend::Backend::work`] that takes several times as long as planning a node.
+fn hiding_work(device: Device) -> u64 {
+    if device == Device::Cpu { 100_000 } else { 20_000_000 }
+}
+
+#[derive(Default)]
+pub(super) struct Drift {
+    /// The nodes and the elements of the last graphs that were planned.
+    recent: [(usize, usize); RECENT],
+    launches_left: usize,
+}
+
+impl Drift {
+    pub fn note_miss(&mut self, graph: &Graph, device: Device, work: u64) {
+        let nodes = graph.nodes.len();
+        if nodes < MIN_NODES || work / nodes as u64 > hiding_work(device) {
+            return;
+        }
+        let sizes = graph.nodes.iter().map(|node| element_count(&node.shape));
+        let new = (nodes, sizes.fold(0, usize::wrapping_add));
+        if self.recent.contains(&new) {
+            return;
+        }
+        if self.recent.iter().filter(|old| old.0 == nodes).count() >= ALIKE {
+            self.launches_left = SETTLING_LAUNCHES;
+            window::note_drifting_shapes(true);
+        }
+        self.recent.rotate_right(1);
+        self.recent[0] = new;
+    }
+
+    pub fn note_launch(&mut self) {
+        if self.launches_left == 1 {
+            window::note_drifting_shapes(false);
+        }
+        self.launches_left = self.launches_left.saturating_sub(1);
+    }
+}
