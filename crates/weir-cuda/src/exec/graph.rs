@@ -17,7 +17,7 @@ use weir_ir::Result;
 /// Fewer commands than this are launched as fast one by one.
 const FEWEST_COMMANDS: usize = 3;
 /// The plain launches before the first recording.
-const FIRST_WAIT: u64 = 3;
+const FIRST_WAIT: u64 = 2;
 
 /// Some of a range's commands, recorded.
 struct Graph {
