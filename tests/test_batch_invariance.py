@@ -159,13 +159,17 @@ def test_experts_ignore_other_tokens_and_their_order(draw, packed):
 
 
 @every_dtype
-@pytest.mark.parametrize("kind", ["plain", "grouped", "transposed"])
+@pytest.mark.parametrize("kind", ["plain", "grouped", "transposed", "depthwise", "stem", "head"])
 def test_convolution(draw, kind):
     axes, taps, stride = draw.one_of(1, 2, 2), draw.one_of(1, 3, 3, 4), draw.one_of(1, 1, 2)
     inputs, outputs = (draw.size(1, 40, draw.one_of(1, 8)) for _ in "io")
     groups = draw.one_of(2, 8) if kind == "grouped" else 1
     if groups > 1:
         inputs, outputs = (draw.one_of(1, 4, 16) for _ in "io")
+    if kind == "depthwise":
+        groups, inputs, outputs = draw.size(8, 80), 1, 1
+    if kind in ("stem", "head"):
+        inputs, outputs = [draw.size(1, 7), 8 * draw.size(2, 12)][:: 1 if kind == "stem" else -1]
     pixels = [draw.size(4, 60 if axes == 1 else 9) for _ in range(axes)]
     x = draw.normal(draw.size(5, 40), *pixels, groups * inputs)
     w = draw.normal(groups * outputs, *[taps] * axes, inputs)

@@ -111,6 +111,18 @@ LAYERS = {
     "odd tiles": ((3, 9, 11, 70), (75, 3, 3, 70), {"padding": ([0, 3], [2, -1])}),
     "grouped tiles": ((2, 24, 23, 18), (26, 3, 3, 9), {"padding": 1, "groups": 2, "flip": True}),
     "tiny tiles": ((40, 2, 2, 136), (8, 3, 3, 136), {"padding": 1}),
+    "depthwise 7 x 7": ((3, 17, 23, 24), (24, 7, 7, 1), {"padding": 3, "groups": 24}),
+    "strided depthwise": (
+        (2, 16, 21, 72),
+        (72, 5, 5, 1),
+        {"padding": 2, "stride": 2, "groups": 72},
+    ),
+    "causal depthwise": ((2, 700, 48), (48, 4, 1), {"padding": ([3], [0]), "groups": 48}),
+    "conformer": ((3, 90, 34), (34, 31, 1), {"padding": 15, "groups": 34}),
+    "wide stem": ((3, 19, 23, 4), (136, 3, 3, 4), {"padding": 1}),
+    "head": ((3, 13, 18, 72), (4, 3, 2, 72), {"padding": ([2, 0], [1, 3]), "kernel_dilation": 2}),
+    "large patches": ((2, 32, 42, 3), (24, 16, 14, 3), {"stride": [16, 14]}),
+    "tubelets": ((2, 4, 6, 12, 3), (16, 2, 3, 4, 3), {"stride": [2, 3, 4]}),
     "cropping": ((2, 9, 9, 8), (8, 2, 3, 8), {"padding": ([-1, 4], [3, -2])}),
 }
 
@@ -168,6 +180,44 @@ def test_random_geometries(device, seed):
         check(rng, "bfloat16" if seed == 0 else "float32", *random_problem(rng))
 
 
+def random_options(rng, taps, stride):
+    """The lengths of an input and options for it. Padding may crop, or lie wholly outside the taps."""
+    dilation = np.where(np.array(stride) == 1, rng.choice([1, 1, 2, 3], len(taps)), 1)
+    lengths, (before, after) = rng.integers(3, 30, len(taps)), rng.integers(-1, 9, (2, len(taps)))
+    after = np.maximum(after, (np.array(taps) - 1) * dilation + 1 - lengths - before)
+    padding = (before.tolist(), after.tolist())
+    return lengths, {"stride": stride, "padding": padding, "kernel_dilation": dilation.tolist()}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "taps", "stride"),
+    [
+        ("bfloat16", [3, 3], [1, 1]),
+        ("bfloat16", [3, 3], [2, 2]),
+        ("float32", [2, 5], [2, 1]),
+        ("float32", [1, 4], [2, 2]),
+        ("float32", [4], [1]),
+        ("float16", [5], [2]),
+    ],
+)
+def test_random_depthwise_layers(device, rng, dtype, taps, stride):
+    for _ in range(10):
+        (lengths, options), groups = random_options(rng, taps, stride), 8 * int(rng.integers(1, 20))
+        x_shape = (rng.integers(1, 4), *lengths, groups)
+        check(rng, dtype, x_shape, (groups, *taps, 1), options | {"groups": groups})
+
+
+@pytest.mark.parametrize("is_stem", [True, False])
+def test_random_layers_with_few_channels_on_one_side(device, rng, is_stem):
+    for _ in range(12):
+        taps = rng.integers(1, 6, rng.choice([1, 2, 2])).tolist()
+        lengths, options = random_options(rng, taps, rng.choice([1, 1, 1, 3], len(taps)).tolist())
+        sizes = [rng.integers(1, 8), 8 * rng.integers(2, 18)]
+        channels, features = sizes if is_stem else sizes[::-1]
+        x_shape = (rng.integers(1, 4), *lengths, channels)
+        check(rng, "bfloat16", x_shape, (features, *taps, channels), options)
+
+
 @pytest.mark.parametrize("dtype", TOLERANCES)
 def test_random_layers_of_3_by_3_taps(rng, dtype):
     for _ in range(12):
@@ -202,6 +252,36 @@ def test_numbers_that_are_not_finite_reach_only_their_own_sums(rng, operand, val
     if operand != 1:
         for got, want in zip(results[:2], clean[:2], strict=True):
             np.testing.assert_array_equal(got[::2], want[::2])
+
+
+@pytest.mark.parametrize("operand", range(3))
+@pytest.mark.parametrize("value", [np.inf, np.nan])
+@pytest.mark.parametrize("layer", ["depthwise 7 x 7", "strided depthwise", "wide stem", "head"])
+def test_a_corner_that_is_not_finite_reaches_only_its_own_sums(device, rng, layer, operand, value):
+    x_shape, w_shape, options = LAYERS[layer]
+    y_shape = reference(np.zeros(x_shape), np.zeros(w_shape), **options).shape
+    operands = [rng.integers(1, 65, shape) / 64 for shape in (x_shape, w_shape, y_shape)]
+
+    def wanted(x, w, cotangent):
+        out, _, dx, dw = reference(x, w, lambda _: cotangent, **options)
+        return out, dx, dw
+
+    corner = np.zeros_like(operands[operand])
+    corner[1, 0, 0, 0] = 1
+    reached = wanted(*(corner if i == operand else a for i, a in enumerate(operands)))
+    *primals, cotangent = (
+        mx.array(np.where(corner, value, a) if i == operand else a, mx.bfloat16)
+        for i, a in enumerate(operands)
+    )
+    out, gradients = mx.vjp(lambda x, w: mx.conv_general(x, w, **options), primals, [cotangent])
+    results = zip([2, 0, 1], [*out, *gradients], wanted(*operands), reached, strict=True)
+    for role, got, want, reach in results:
+        got, is_reached = doubles(got), (reach > 0) & (role != operand)
+        np.testing.assert_array_equal(got[is_reached], value)
+        # Implicit GEMMs multiply by the padding, so other sums of the same channel may be NaN.
+        skips_padding = device == mx.gpu and "depthwise" in layer
+        is_plain = ~is_reached if skips_padding or operand == 0 else ~is_reached & ~np.isnan(got)
+        np.testing.assert_allclose(got[is_plain], want[is_plain], TOLERANCES["bfloat16"])
 
 
 def test_large_numbers_do_not_overflow_on_the_way():
@@ -309,39 +389,38 @@ def test_convolve(device, rng, mode, lengths):
 
 
 @pytest.mark.parametrize(
-    "layer",
+    ("layer", "dtype"),
     [
-        "plain",
-        "deep",
-        "many places",
-        "depthwise",
-        "few features",
-        "odd tiles",
-        "grouped tiles",
-        "grey",
-        "pairs",
+        *itertools.product(
+            ["plain", "deep", "many places", "depthwise", "few features"], [mx.float32]
+        ),
+        *itertools.product(["odd tiles", "grouped tiles", "grey", "pairs"], [mx.float32]),
+        *itertools.product(
+            ["strided depthwise", "causal depthwise", "wide stem", "head"], [mx.bfloat16]
+        ),
     ],
+    ids=str,
 )
-def test_bits_ignore_threads_alignment_and_layout(device, rng, layer):
+def test_bits_ignore_threads_alignment_and_layout(device, rng, layer, dtype):
     x_shape, w_shape, options = LAYERS[layer]
-    x, w = (mx.array(rng.standard_normal(shape, np.float32)) for shape in (x_shape, w_shape))
+    x, w = (mx.array(rng.standard_normal(shape), dtype) for shape in (x_shape, w_shape))
 
-    def bits(x, w):
+    def bits(x, w, cotangent):
         out, gradients = mx.vjp(lambda x, w: mx.conv_general(x, w, **options), [x, w], [cotangent])
-        return [np.array(a).tobytes() for a in (*out, *gradients)]
+        return [doubles(a).tobytes() for a in (*out, *gradients)]
 
     def shifted(a):
-        longer = mx.concatenate([mx.zeros(1), a.flatten()])
+        longer = mx.concatenate([mx.zeros(1, dtype), a.flatten()])
         mx.eval(longer)
         return longer[1:].reshape(a.shape)
 
     cotangent = mx.sin(mx.conv_general(x, w, **options))
-    want = bits(x, w)
-    assert bits(shifted(x), shifted(w)) == want
-    assert bits(mx.contiguous(x.T).T, mx.contiguous(w.T).T) == want
+    want = bits(x, w, cotangent)
+    assert bits(shifted(x), shifted(w), shifted(cotangent)) == want
+    assert bits(mx.contiguous(x.T).T, mx.contiguous(w.T).T, cotangent) == want
     for threads in (1, 7):
         with switched(threads=threads):
-            assert bits(x, w) == want
+            assert bits(x, w, cotangent) == want
 
 
 @pytest.mark.parametrize("groups", [1, 8])

@@ -51,7 +51,8 @@ pub enum Body {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum File {
     Attention,
-    Convolution,
+    DepthwiseConvolution,
+    DirectConvolution,
     Factors,
     Indexing,
     GemmBf16x6,
@@ -59,6 +60,7 @@ pub enum File {
     GemmMma,
     Scan,
     Sort,
+    ThinConvolution,
 }
 
 const PRELUDE: &str = concat!(
@@ -93,7 +95,13 @@ impl File {
                 include_str!("attention/backward.cu"),
                 include_str!("attention/float64.cu"),
             ),
-            File::Convolution => include_str!("convolution.cu"),
+            File::DepthwiseConvolution => {
+                concat!(include_str!("mma.cuh"), include_str!("convolution/depthwise.cu"))
+            }
+            File::DirectConvolution => concat!(
+                include_str!("convolution/divisor.cuh"),
+                include_str!("convolution/direct.cu")
+            ),
             File::Factors => concat!(include_str!("matrix.cuh"), include_str!("factors.cu")),
             File::Indexing => include_str!("indexing.cu"),
             File::GemmBf16x6 => product_file!("matmul/gemm_bf16x6.cu"),
@@ -101,6 +109,11 @@ impl File {
             File::GemmMma => product_file!("matmul/gemm_mma.cu"),
             File::Scan => include_str!("scan.cu"),
             File::Sort => include_str!("sort.cu"),
+            File::ThinConvolution => concat!(
+                include_str!("mma.cuh"),
+                include_str!("convolution/divisor.cuh"),
+                include_str!("convolution/thin.cu")
+            ),
         }
     }
 }

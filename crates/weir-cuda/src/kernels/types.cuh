@@ -16,6 +16,7 @@ typedef double f64;
 // For long functions, which would be compiled once for each element of an unrolled loop.
 #define OUTLINE __noinline__
 #define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
 
 struct f16 { u16 bits; };
 struct bf16 { u16 bits; };

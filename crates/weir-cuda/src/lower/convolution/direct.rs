@@ -1,13 +1,12 @@
-//! Direct convolution; see `convolution.cu`.
+//! Direct convolution; see `convolution/direct.cu`.
 
 use crate::kernels::{File, type_name};
 use crate::lower::arguments::Arguments;
 use crate::lower::{Grid, Lowering};
 use weir_ir::convolution::{Convolution, Convolve, Role};
-use weir_ir::kernel::{Access, Arg, Level, Op};
-use weir_ir::rewrite::Builder;
+use weir_ir::kernel::{Access, Arg};
 use weir_ir::shape::contiguous_strides;
-use weir_ir::{DType, ReduceOp, Shape, Strides};
+use weir_ir::{DType, Shape, Strides};
 
 /// The sums that fill a device, and the fewest places that are worth a sum of their own.
 const ENOUGH_SUMS: usize = 1 << 20;
@@ -130,11 +129,11 @@ impl Lowering<'_> {
         let run = if direct.channels.is_multiple_of(4) && dtype.size() <= 4 { 4 } else { 1 };
         let (types, backward) = (direct.types(), result == Role::Input);
         let instance = format!("direct_convolution<{types}, {backward}, {}, {run}>", direct.reuse);
-        self.template(File::Convolution, instance, grid, arguments);
+        self.template(File::DirectConvolution, instance, grid, arguments);
     }
 
     fn direct_weight_gradient(&mut self, direct: &Direct) {
-        let &Convolve { ref convolution, dtype, out, .. } = direct.kernel;
+        let &Convolve { ref convolution, dtype, .. } = direct.kernel;
         let (weights, wide) = (convolution.elements(Role::Weights), dtype.accumulator());
         let places = convolution.batch * convolution.places(Role::Output);
         let each = weights / direct.reuse;
@@ -146,17 +145,8 @@ impl Lowering<'_> {
         let (grid, mut arguments) = direct.launch(outputs, sums, splits * each);
         arguments.size(places).size(split_places).divisor(direct.channels / direct.reuse);
         let instance = format!("direct_weight_gradient<{}, {}>", direct.types(), direct.reuse);
-        self.template(File::Convolution, instance, grid, arguments);
-
-        let (mut dims, mut stored) = direct.weights();
-        dims.insert(0, splits);
-        stored.insert(0, 0);
-        let from = Access { address: sums, dtype: wide, strides: contiguous_strides(&dims) };
-        let mut builder = Builder::new(dims, 0..1);
-        let term = builder.load(from, Level::Element);
-        let total = builder.push(Op::Reduce(ReduceOp::Sum, term), wide, Level::Row);
-        let result = builder.cast(total, dtype);
-        builder.store(result, out, stored, Level::Row);
-        self.fused(builder.0);
+        self.template(File::DirectConvolution, instance, grid, arguments);
+        let (dims, stored) = direct.weights();
+        self.sum_splits(direct.kernel, sums, splits, &dims, &stored);
     }
 }

@@ -1,23 +1,50 @@
-//! Convolutions. They go to cuDNN, unless their groups are small or it has no plan for them.
+//! Convolutions. `convolve` tries the kernels for special shapes, then cuDNN, then the direct kernels.
+//! Its choice ignores the batch, since each has its own order of summation.
 //!
 //! Some of cuDNN's engines give wrong sums if the padding differs between the two sides. So it is
 //! given a larger convolution with even padding, on operands that are extended by zeros.
 
+mod depthwise;
 mod direct;
+mod patches;
+mod thin;
 
-use super::{Action, Command, Lowering, wgmma};
+use super::{Action, Command, Grid, Lowering, wgmma};
 use crate::lower::arguments::Arguments;
+use thin::Thin;
 use weir_ir::convolution::{Axis, Convolution, Convolve, Role};
 use weir_ir::epilogue::WithEpilogue;
-use weir_ir::kernel::{Access, Arg, Kernel, Level};
+use weir_ir::kernel::{Access, Arg, Kernel, Level, Op};
 use weir_ir::rewrite::Builder;
 use weir_ir::shape::{contiguous_strides, element_count};
-use weir_ir::{DType, Result};
+use weir_ir::{DType, ReduceOp, Result, Shape};
 
 /// A group with no more than this many weights at a tap is left to the direct kernels.
 const TINY_GROUP: usize = 4;
 /// Tensor cores take 16-bit channels in multiples of this.
 const CHANNEL_UNIT: usize = 8;
+/// The threads in a block of the depthwise and thin kernels.
+const BLOCK: usize = 128;
+
+fn line_of_blocks(count: usize) -> Grid {
+    Grid { blocks: [count, 1], threads: [BLOCK, 1] }
+}
+
+/// Whether images have at most two axes, and offsets in them fit 32 bits, with room for a tile's overhang.
+fn has_small_images(convolution: &Convolution) -> bool {
+    let extents = convolution.axes.iter().filter(|&&axis| axis != Axis::UNIT).map(|axis| {
+        let reach = axis.output * axis.stride + (axis.taps + 16) * axis.dilation;
+        axis.input.max(reach) + axis.padding.unsigned_abs()
+    });
+    let widest = convolution.groups * convolution.channels.max(convolution.features);
+    convolution.axes[0] == Axis::UNIT && extents.fold(widest, usize::saturating_mul) < 1 << 30
+}
+
+/// At a stride of 1, the input's gradient is a convolution along this axis, with the taps reversed.
+fn flipped(axis: Axis) -> Axis {
+    let padding = ((axis.taps - 1) * axis.dilation) as isize - axis.padding;
+    Axis { input: axis.output, output: axis.input, padding, ..axis }
+}
 
 fn suits_library(kernel @ &Convolve { ref convolution, dtype, .. }: &Convolve) -> bool {
     let Convolution { result, channels, features, axes, .. } = *convolution;
@@ -47,6 +74,14 @@ impl Lowering<'_> {
         if self.abilities.has_wgmma() && wgmma::suits_convolution(kernel) {
             let producer = Kernel::Convolve(Box::new(kernel.clone()));
             WithEpilogue::plain(producer).into_iter().for_each(|it| self.gemm_wgmma(it));
+        } else if depthwise::suits(kernel) && wgmma::x("NEW", 1) == 1 {
+            self.convolve_depthwise(kernel);
+        } else if let Some(thin) =
+            Thin::new(kernel, self.abilities).filter(|_| wgmma::x("NEW", 1) == 1)
+        {
+            self.convolve_thin(&thin);
+        } else if patches::suits(kernel) && wgmma::x("NEW", 1) >= 1 {
+            self.convolve_patches(kernel)?;
         } else if !suits_library(kernel) || !self.convolve_by_library(kernel)? {
             self.convolve_directly(kernel);
         }
@@ -71,6 +106,28 @@ impl Lowering<'_> {
             self.copy(&shape, Access { address, dtype, strides: contiguous_strides(&made) }, out);
         }
         Ok(true)
+    }
+
+    /// Ends split-K for the weights' gradient. `sums` has `splits` arrays of `dims`, which have the
+    /// strides `stored` in the weights.
+    fn sum_splits(
+        &mut self,
+        kernel: &Convolve,
+        sums: Arg,
+        splits: usize,
+        dims: &[usize],
+        stored: &[isize],
+    ) {
+        let wide = kernel.dtype.accumulator();
+        let dims: Shape = [splits].iter().chain(dims).copied().collect();
+        let stored = [0].iter().chain(stored).copied().collect();
+        let from = Access { address: sums, dtype: wide, strides: contiguous_strides(&dims) };
+        let mut builder = Builder::new(dims, 0..1);
+        let term = builder.load(from, Level::Element);
+        let total = builder.push(Op::Reduce(ReduceOp::Sum, term), wide, Level::Row);
+        let result = builder.cast(total, kernel.dtype);
+        builder.store(result, kernel.out, stored, Level::Row);
+        self.fused(builder.0);
     }
 
     /// A contiguous array with zeros added at the far end of its axes.

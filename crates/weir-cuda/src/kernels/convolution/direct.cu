@@ -9,15 +9,6 @@
 // Weights and their sums are laid out as [tap][channel][groups * features]. I is the integer type of
 // offsets.
 
-// A length, and the magic number that turns a division by it into a multiplication; see `divide`.
-template <class I> struct Divisor {
-    I length;
-    u64 magic;
-
-    INLINE Divisor(Args& in) : length(in.next()), magic(in.next()) {}
-    INLINE I take(I& number) const { return divide(number, length, magic); }
-};
-
 // The taps that fall inside the source for one place, and the source's place for the first.
 template <class I> struct TapRange { I count, tap, source; };
 
