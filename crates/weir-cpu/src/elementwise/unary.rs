@@ -82,6 +82,8 @@ fn for_f32(op: UnaryOp) -> Option<Loop> {
         UnaryOp::Expm1 => elements!(|x: f32| single::expm1(x)),
         UnaryOp::Erf => elements!(|x: f32| single::erf(x)),
         UnaryOp::ErfInv => elements!(|x: f32| single::erfinv(x)),
+        UnaryOp::NormalCdf => elements!(|x: f32| single::normal_cdf(x)),
+        UnaryOp::NormalPdf => elements!(|x: f32| single::normal_pdf(x)),
         UnaryOp::Sigmoid => elements!(|x: f32| single::sigmoid(x)),
         UnaryOp::Exp => elements!(|x: f32| single::exp(x)),
         UnaryOp::Log => logarithm!(single::base_e),
@@ -110,6 +112,12 @@ fn for_f64(op: UnaryOp) -> Option<Loop> {
         UnaryOp::Expm1 => elements!(|x: f64| double::expm1(x)),
         UnaryOp::Erf => elements!(plain |x: f64| libm::erf(x)),
         UnaryOp::ErfInv => elements!(|x: f64| double::erfinv(x)),
+        UnaryOp::NormalCdf => {
+            elements!(plain |x: f64| 0.5 * libm::erfc(-x * std::f64::consts::FRAC_1_SQRT_2))
+        }
+        UnaryOp::NormalPdf => {
+            elements!(|x: f64| double::exp(x * x * -0.5) * crate::math::NORMAL_PEAK)
+        }
         UnaryOp::Sigmoid => elements!(|x: f64| double::sigmoid(x)),
         UnaryOp::Exp => elements!(|x: f64| double::exp(x)),
         UnaryOp::Log => elements!(|x: f64| double::log(x)),
