@@ -5,7 +5,7 @@
 // A signal is an image of one column. With dilation, a tile's places lie that far apart.
 //
 // Places outside an array are read as zeros. But a sum has no terms there, which shows if the other
-// factor is not finite. `plain_sum` redoes those sums, in the same order, and those of unaligned arrays.
+// factor is not finite. Plain loops do those sums, and those of unaligned arrays, in the same order.
 
 // One axis of a filter. If UP, the source is the output's gradient, and the result is the input's.
 template <int TAPS_, int STRIDE, bool UP = false> struct Filter {
@@ -154,17 +154,15 @@ template <class T, int V, class Down, class Across, int W> struct Tiling {
     }
 };
 
-// Calls `visit(source row, source column, result row, result column, tap)` for the products of a step,
-// with the rows of the result that it has a part in.
+// Calls `visit(y, x, row, column, tap)` for each product of a step: its place among the step's rows of the
+// source, and among the rows of the result that those reach. A tap's products come together, so that
+// its register is reused.
 template <class Down, class Across, int W, class Visit> INLINE void each_product(Visit visit) {
-    UNROLL for (int y = 0; y < Down::IN; ++y) {
-        UNROLL for (int row = 0; row < Down::SPAN * Down::OUT; ++row) {
-            UNROLL for (int x = 0; x < Across::sources(W); ++x) {
-                UNROLL for (int column = 0; column < W * Across::OUT; ++column) {
-                    const int i = Down::tap((Down::SPAN - 1) * Down::IN + y, row), j = Across::tap(x, column);
-                    if (Down::has(i) && Across::has(j)) visit(y, x, row, column, i * Across::TAPS + j);
-                }
-            }
+    UNROLL for (int y = 0; y < Down::IN; ++y) UNROLL for (int row = 0; row < Down::SPAN * Down::OUT; ++row) {
+        UNROLL for (int k = 0; k < Across::sources(1); ++k) UNROLL for (int column = 0; column < W * Across::OUT; ++column) {
+            const int x = column / Across::OUT * Across::IN + k;
+            const int i = Down::tap((Down::SPAN - 1) * Down::IN + y, row), j = Across::tap(x, column);
+            if (Down::has(i) && Across::has(j)) visit(y, x, row, column, i * Across::TAPS + j);
         }
     }
 }
@@ -249,11 +247,29 @@ INLINE void depthwise_convolution(Args in, u64 flags) {
     ROLLED while (step < end) finish_step();
 }
 
+// A thread's sums for the weights' gradient. It finds its tile again, which spares its caller the registers.
+template <class T, int V, class Down, class Across, int W> OUTLINE void plain_weight_sums(Args in, f32* mine) {
+    const Tiling<T, V, Down, Across, W> tile(in);
+    const Window<T, V> source = tile.window(in, tile.sources), outputs = tile.window(in, tile.results);
+    ROLLED for (int n = 0; n < Down::TAPS * Across::TAPS * V; ++n) {
+        const int v = n % V, tap = n / V;
+        f32 sum = 0;
+        ROLLED for (int place = 0; place < tile.steps * W && sum == sum; ++place) {
+            const int row = place / W, y = row * Down::IN + tap / Across::TAPS;
+            const int column = place % W, x = column * Across::IN + tap % Across::TAPS;
+            if (source.holds(y, x) && outputs.holds(row, column))
+                sum = fma(widen(source.at(y, x)[v]), widen(outputs.at(row, column)[v]), sum);
+        }
+        mine[tap * THREADS * V + v] = sum;
+    }
+}
+
 // The weights' gradient: each block's sums over its tiles, as [block][tap][channel].
 template <class T, int V, class Down, class Across, int W, int AHEAD>
 INLINE void depthwise_weight_gradient(Args in, u64 flags) {
     constexpr int TAPS = Down::TAPS * Across::TAPS, N = Across::sources(W), LAG = Down::SPAN - 1;
     f32* staged = (f32*)dynamic_shared;
+    const Args all_arguments = in;
     const Tiling<T, V, Down, Across, W> tile(in);
     const Window<T, V> source = tile.window(in, tile.sources), outputs = tile.window(in, tile.results);
     f32* out = in.address<f32>() + tile.tile_block * TAPS * tile.channels + tile.first_channel;
@@ -296,19 +312,8 @@ INLINE void depthwise_weight_gradient(Args in, u64 flags) {
     f32 *mine = staged + threadIdx.x * V, all = 0;
     UNROLL for (int tap = 0; tap < TAPS; ++tap) UNROLL for (int v = 0; v < V; ++v)
         mine[tap * THREADS * V + v] = sums[tap][v], all += sums[tap][v];
-    if (tile.exists && (all != all || !is_aligned)) {
-        ROLLED for (int n = 0; n < TAPS * V; ++n) {
-            const int v = n % V, tap = n / V;
-            f32 sum = 0;
-            ROLLED for (int place = 0; place < tile.steps * W && sum == sum; ++place) {
-                const int row = place / W, y = row * Down::IN + tap / Across::TAPS;
-                const int column = place % W, x = column * Across::IN + tap % Across::TAPS;
-                if (source.holds(y, x) && outputs.holds(row, column))
-                    sum = fma(widen(source.at(y, x)[v]), widen(outputs.at(row, column)[v]), sum);
-            }
-            mine[tap * THREADS * V + v] = sum;
-        }
-    }
+    if (tile.exists && (all != all || !is_aligned))
+        plain_weight_sums<T, V, Down, Across, W>(all_arguments, mine);
     __syncthreads();
     const int width = V << tile.lane_bits;
     for (int n = threadIdx.x; n < TAPS * width; n += THREADS) {

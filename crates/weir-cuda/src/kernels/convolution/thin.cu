@@ -92,8 +92,9 @@ template <class T, bool ALIGNED> INLINE void store_eight(T* to, const u32 (&from
 
 template <bool VALUE> struct Flag { static constexpr bool value = VALUE; };
 
-// From few channels to many, a multiple of 8. A block keeps the weights of N features, and its warps take turns of 16 M pixels.
-template <class T, int M, int N> INLINE void thin_expansion(Args in, u64 flags) {
+// From few channels to many, a multiple of 8. A block keeps the weights of N features, and its warps take turns of 32 pixels.
+template <class T, int N> INLINE void thin_expansion(Args in, u64 flags) {
+    constexpr int M = WARP / 16;
     const Patches<T> patches(in);
     const int features = in.next(), first_feature = blockIdx.y * N, steps = (patches.terms() + 15) / 16;
     T* out = in.address<T>() + first_feature;
@@ -125,8 +126,8 @@ template <class T, int M, int N> INLINE void thin_expansion(Args in, u64 flags) 
     }
     __syncthreads();
 
-    const i64 turn = (i64)gridDim.x * THREADS / WARP * 16 * M;
-    for (i64 first = thread_number() / WARP * 16 * M; first < patches.pixels; first += turn) {
+    const i64 turn = (i64)gridDim.x * THREADS;
+    for (i64 first = thread_number() / WARP * WARP; first < patches.pixels; first += turn) {
         const Patch<T> mine = patches.at(first + lane());
         Patch<T> rows[2 * M];
         UNROLL for (int i = 0; i < 2 * M; ++i) rows[i] = mine.of_lane(8 * i + group);

@@ -9,6 +9,10 @@ use weir_ir::convolution::{Axis, Convolution, Convolve, Role};
 
 /// A thread keeps the whole filter in registers.
 const MOST_TAPS: usize = 49;
+/// It also keeps a sum for each of the filter's rows, and each of its own columns and channels.
+const MOST_SUMS: usize = 56;
+/// Up to this many taps, memory is the bound, and not arithmetic.
+const SMALL_FILTER: usize = 9;
 /// The most rows of a tile. It bounds the terms that a weight's gradient adds one after another.
 const MOST_STEPS: usize = 256;
 
@@ -25,7 +29,7 @@ pub(super) fn suits(&Convolve { ref convolution, dtype, .. }: &Convolve) -> bool
         && dtype.accumulator() == DType::F32
         && has_small_images(convolution)
         && convolution.places(Role::Weights) <= MOST_TAPS
-        && axes[1].taps <= 15
+        && axes[1].taps * axes[1].stride <= 15
         && axes.iter().all(|axis| axis.stride == 1 || (axis.stride == 2 && axis.dilation == 1))
 }
 
@@ -68,17 +72,26 @@ struct Tile {
 }
 
 impl Tile {
-    fn new(&Convolve { ref convolution, dtype, .. }: &Convolve) -> Tile {
-        let ([_, across], taps) = (axes(convolution), convolution.places(Role::Weights));
-        let is_strided = axes(convolution).iter().any(|axis| axis.stride > 1);
-        let (channels, columns, ahead, resident) = match (across == Axis::UNIT, taps) {
-            (true, ..=8) => (16 / dtype.size(), 1, 4, 3),
-            (true, _) => (1, 1, 8, 3),
-            (false, ..=9) => (8 / dtype.size(), if is_strided { 2 } else { 4 }, 2, 3),
-            (false, ..=25) => (4 / dtype.size(), if is_strided { 2 } else { 4 }, 1, 3),
-            (false, _) => (1, if is_strided { 2 } else { 7 }, 1, 3),
+    fn new(&Convolve { ref convolution, dtype, .. }: &Convolve, steps_across: usize) -> Tile {
+        let ([down, across], taps) = (axes(convolution), convolution.places(Role::Weights));
+        let is_strided = down.stride * across.stride > 1;
+        let pads_less = steps_across.next_multiple_of(8) < steps_across.next_multiple_of(7);
+        let wide = if pads_less { 8 } else { 7 };
+        let (bytes, columns, ahead, resident) = match (across == Axis::UNIT, is_strided, taps) {
+            (true, _, ..=8) => (8, 1, 8 / down.stride, 4),
+            (true, _, ..=16) => (4, 1, 8 / down.stride, 4),
+            (true, _, _) => (2, 1, 8 / down.stride, 3),
+            (false, false, ..=SMALL_FILTER) => (4, wide, 2, 4),
+            (false, false, ..=25) => {
+                (2, wide, 2, if convolution.result == Role::Weights { 3 } else { 4 })
+            }
+            (false, false, _) => (2, wide, 1, 3),
+            (false, true, ..=SMALL_FILTER) => (4, 4, 1, 4),
+            (false, true, ..=25) => (4, 4, 1, 3),
+            (false, true, _) => (2, 4, 1, 3),
         };
-        let channels = channels.min(1 << convolution.groups.trailing_zeros());
+        let channels = (bytes / dtype.size()).clamp(1, 1 << convolution.groups.trailing_zeros());
+        let columns = (MOST_SUMS / (down.taps * channels)).clamp(1, columns);
         Tile { channels, columns, ahead, resident }
     }
 }
@@ -87,13 +100,13 @@ impl Lowering<'_> {
     pub(super) fn convolve_depthwise(&mut self, kernel: &Convolve) {
         let &Convolve { ref convolution, dtype, out, .. } = kernel;
         let &Convolution { result, batch, groups, .. } = convolution;
-        let (tile, taps) = (Tile::new(kernel), convolution.places(Role::Weights));
         // Without a stride, the input's gradient shares the output's kernel.
         let is_flipped = result == Role::Input && convolution.axes.iter().all(|it| it.stride == 1);
         let [down, across] = axes(convolution).map(|axis| match is_flipped {
             true => Walk::new(super::flipped(axis), false),
             false => Walk::new(axis, result == Role::Input),
         });
+        let (tile, taps) = (Tile::new(kernel, across.steps), convolution.places(Role::Weights));
 
         // As many of a block's threads lie along the channels as leaves few of them idle.
         let packs = groups / tile.channels;
@@ -103,7 +116,8 @@ impl Lowering<'_> {
         let (channel_blocks, strips) = (packs.div_ceil(lanes), across.steps.div_ceil(tile.columns));
         let whole_tiles = batch * down.dilation * across.dilation * strips;
         // Rows are cut into bands to fill the device. A band reads some of its neighbours' rows again.
-        let slots = self.abilities.multiprocessors * tile.resident * BLOCK;
+        let enough_blocks = if taps <= SMALL_FILTER { tile.resident } else { 2 };
+        let slots = self.abilities.multiprocessors * enough_blocks * BLOCK;
         let bands = (slots / (whole_tiles * channel_blocks * lanes)).max(1);
         let steps = down.steps.div_ceil(bands).min(MOST_STEPS);
         let bands = down.steps.div_ceil(steps);

@@ -83,8 +83,8 @@ impl Thin<'_> {
         arguments
     }
 
-    fn body(&self, function: &str, sizes: String, resident: usize) -> Body {
-        let instance = format!("{function}<{}, {sizes}>", type_name(self.kernel.dtype));
+    fn body(&self, function: &str, size: usize, resident: usize) -> Body {
+        let instance = format!("{function}<{}, {size}>", type_name(self.kernel.dtype));
         Body::Persistent { file: File::ThinConvolution, instance, resident: resident as u32 }
     }
 }
@@ -99,10 +99,14 @@ impl Lowering<'_> {
     }
 
     fn thin_expansion(&mut self, thin: &Thin) {
-        let (tiles, columns, resident) = (2, if thin.features <= 32 { 32 } else { 64 }, 4);
+        let (columns, resident) = match thin.features {
+            ..=32 => (32, 4),
+            65..=96 => (96, 3),
+            _ => (64, 4),
+        };
         let column_blocks = thin.features.div_ceil(columns);
         let slots = (self.abilities.multiprocessors * resident).div_ceil(column_blocks);
-        let blocks = [thin.pixels().div_ceil(BLOCK / 2 * tiles).min(slots), column_blocks];
+        let blocks = [thin.pixels().div_ceil(BLOCK).min(slots), column_blocks];
         let (mut arguments, (origin, strides)) = (thin.arguments(), thin.weights());
         arguments.arg(thin.kernel.out).arg(thin.kernel.address(Role::Weights)).stride(origin);
         for stride in strides {
@@ -110,7 +114,7 @@ impl Lowering<'_> {
         }
         // Each term has its weights, and two words. The size is rounded, since it names the kernel.
         let bytes = thin.terms().next_multiple_of(4 * STEP) * (2 * columns + 8);
-        let body = thin.body("thin_expansion", format!("{tiles}, {columns}"), resident);
+        let body = thin.body("thin_expansion", columns, resident);
         let grid = Grid { blocks, threads: [BLOCK, 1] };
         self.launch_with_shared_memory(body, grid, bytes, arguments);
     }
@@ -130,12 +134,12 @@ impl Lowering<'_> {
         }
         let mut arguments = thin.arguments();
         arguments.arg(out).arg(address).flag(origin > 0);
-        let body = thin.body("thin_contraction", thin.channels.div_ceil(32).min(2).to_string(), 4);
+        let body = thin.body("thin_contraction", thin.channels.div_ceil(32).min(2), 4);
         self.launch(body, line_of_blocks(thin.pixels().div_ceil(BLOCK)), arguments);
     }
 
     fn thin_weight_gradient(&mut self, thin: &Thin) {
-        let is_three = thin.terms().div_ceil(3 * STEP) < thin.terms().div_ceil(2 * STEP);
+        let is_three = thin.terms().div_ceil(STEP) == 3;
         let (tiles, resident) = if is_three { (3, 2) } else { (2, 3) };
         let blocks = [thin.terms().div_ceil(tiles * STEP), thin.features.div_ceil(64)];
         let slots = self.abilities.multiprocessors * resident;
@@ -146,7 +150,7 @@ impl Lowering<'_> {
         let mut arguments = thin.arguments();
         arguments.divisor(blocks[0]).divisor(blocks[1]).size(splits).arg(sums).arg(wide);
         arguments.flag(is_flipped);
-        let body = thin.body("thin_weight_gradient", tiles.to_string(), resident);
+        let body = thin.body("thin_weight_gradient", tiles, resident);
         self.launch(body, line_of_blocks(splits * blocks[0] * blocks[1]), arguments);
         let [feature, tap, channel] = thin.weights().1;
         let dims = [thin.taps(), thin.channels, thin.features];
