@@ -72,7 +72,12 @@ template <class T, int V, int N> struct Cursor {
         UNROLL for (int x = 0; x < N; ++x) columns |= of.across.holds(x) << x;
     }
 
-    INLINE char* column(int x) const { return (char*)at + (i64)column_step * (x * (int)sizeof(T)); }
+    // In this form an address is one instruction.
+    INLINE char* column(int x) const {
+        i64 offset = 0;
+        if (x > 0) asm volatile("mul.wide.s32 %0, %1, %2;" : "=l"(offset) : "r"(column_step), "r"(x * (int)sizeof(T)));
+        return (char*)at + offset;
+    }
 
     INLINE void advance() {
         at += row_step, place += dilation;

@@ -82,9 +82,7 @@ impl Tile {
             (true, _, ..=16) => (4, 1, 8 / down.stride, 4),
             (true, _, _) => (2, 1, 8 / down.stride, 3),
             (false, false, ..=SMALL_FILTER) => (4, wide, 2, 4),
-            (false, false, ..=25) => {
-                (2, wide, 2, if convolution.result == Role::Weights { 3 } else { 4 })
-            }
+            (false, false, ..=25) => (2, wide, 2, 4),
             (false, false, _) => (2, wide, 1, 3),
             (false, true, ..=SMALL_FILTER) => (4, 4, 1, 4),
             (false, true, ..=25) => (4, 4, 1, 3),
@@ -92,6 +90,8 @@ impl Tile {
         };
         let channels = (bytes / dtype.size()).clamp(1, 1 << convolution.groups.trailing_zeros());
         let columns = (MOST_SUMS / (down.taps * channels)).clamp(1, columns);
+        // The weights' gradient reads two arrays, and needs more registers.
+        let resident = if convolution.result == Role::Weights { 3 } else { resident };
         Tile { channels, columns, ahead, resident }
     }
 }
