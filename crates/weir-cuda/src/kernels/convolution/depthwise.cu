@@ -164,7 +164,8 @@ template <class T, int V, class Down, class Across, int W> struct Tiling {
 // its register is reused.
 template <class Down, class Across, int W, class Visit> INLINE void each_product(Visit visit) {
     UNROLL for (int y = 0; y < Down::IN; ++y) UNROLL for (int row = 0; row < Down::SPAN * Down::OUT; ++row) {
-        UNROLL for (int k = 0; k < Across::sources(1); ++k) UNROLL for (int column = 0; column < W * Across::OUT; ++column) {
+        UNROLL for (int k = 0; k < Across::sources(1); ++k)
+        UNROLL for (int column = 0; column < W * Across::OUT; ++column) {
             const int x = column / Across::OUT * Across::IN + k;
             const int i = Down::tap((Down::SPAN - 1) * Down::IN + y, row), j = Across::tap(x, column);
             if (Down::has(i) && Across::has(j)) visit(y, x, row, column, i * Across::TAPS + j);

@@ -92,7 +92,8 @@ template <class T, bool ALIGNED> INLINE void store_eight(T* to, const u32 (&from
 
 template <bool VALUE> struct Flag { static constexpr bool value = VALUE; };
 
-// From few channels to many, a multiple of 8. A block keeps the weights of N features, and its warps take turns of 32 pixels.
+// From few channels to many, a multiple of 8. A block keeps the weights of N features, and its warps
+// take turns of 32 pixels.
 template <class T, int N> INLINE void thin_expansion(Args in, u64 flags) {
     constexpr int M = WARP / 16;
     const Patches<T> patches(in);
@@ -148,7 +149,8 @@ template <class T, int N> INLINE void thin_expansion(Args in, u64 flags) {
             UNROLL for (int i = 0; i < 2 * M; ++i) UNROLL for (int n = 0; n < N / 32; ++n) {
                 u32 words[4];
                 UNROLL for (int w = 0; w < 4; ++w) words[w] = narrow_pair<T>(sums[i / 2][4 * n + w] + i % 2 * 2);
-                store_eight<T, decltype(is_aligned)::value>(row + 8 * i * features + 32 * n, words, 8 * i < count && 32 * n < width);
+                const bool exists = 8 * i < count && 32 * n < width;
+                store_eight<T, decltype(is_aligned)::value>(row + 8 * i * features + 32 * n, words, exists);
             }
         };
         if ((u64)out % 16 == 0) store(Flag<true>());
@@ -182,9 +184,12 @@ template <class T, int RUN> INLINE void thin_contraction(Args in, u64 flags) {
                     UNROLL for (int r = 0; r < RUN; ++r) {
                         const int channel = run + 32 * r + 8 * member;
                         const bool exists = channel < channels;
-                        UNROLL for (int i = 0; i < 4; ++i)
-                            load_eight<T, ALIGNED>(a[r][i], rows[i].corner + tap.offset + channel, exists && rows[i].holds(tap));
-                        load_eight<T, ALIGNED>(b[r], weights + abs(y * columns + x - last_tap) * channels + channel, exists && group < features);
+                        UNROLL for (int i = 0; i < 4; ++i) {
+                            const T* from = rows[i].corner + tap.offset + channel;
+                            load_eight<T, ALIGNED>(a[r][i], from, exists && rows[i].holds(tap));
+                        }
+                        const T* from = weights + abs(y * columns + x - last_tap) * channels + channel;
+                        load_eight<T, ALIGNED>(b[r], from, exists && group < features);
                     }
                     UNROLL for (int r = 0; r < RUN; ++r) UNROLL for (int w = 0; w < 4; w += 2) {
                         UNROLL for (int m = 0; m < 2; ++m) {
@@ -237,7 +242,8 @@ template <class T, int M> INLINE void thin_weight_gradient(Args in, u64 flags) {
         const auto load = [&](auto is_aligned) {
             UNROLL for (int p = 0; p < 8; ++p) {
                 const bool exists = 4 * p + member < count && first_feature + 8 * group < features;
-                load_eight<T, decltype(is_aligned)::value>(rows[p], pixels + (4 * p + member) * features + 8 * group, exists);
+                const T* from = pixels + (4 * p + member) * features + 8 * group;
+                load_eight<T, decltype(is_aligned)::value>(rows[p], from, exists);
             }
         };
         if ((u64)wide % 16 == 0) load(Flag<true>());

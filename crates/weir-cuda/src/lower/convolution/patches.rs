@@ -22,6 +22,14 @@ pub(super) fn suits(&Convolve { ref convolution, dtype, .. }: &Convolve) -> bool
 }
 
 impl Lowering<'_> {
+    /// It uses the workspace, so it shares no launch with its neighbours' products.
+    fn matmul_alone(&mut self, matmul: MatMul) -> Result<()> {
+        self.siblings = None;
+        self.matmul(matmul)?;
+        self.siblings = None;
+        Ok(())
+    }
+
     pub(super) fn convolve_patches(&mut self, kernel: &Convolve) -> Result<()> {
         let &Convolve { ref convolution, dtype, out, .. } = kernel;
         let &Convolution { result, batch, channels, features, axes: [z, y, x], .. } = convolution;
@@ -56,13 +64,13 @@ impl Lowering<'_> {
             [Role::Input, Role::Weights, Role::Output].map(|role| kernel.address(role));
         if result == Role::Input {
             let (a, b) = (matrix(output, [features, 1]), matrix(weights, [terms, 1]));
-            self.matmul(product([rows, terms, features], a, b, patches))?;
+            self.matmul_alone(product([rows, terms, features], a, b, patches))?;
             rearrange(self, patches, order.map(|axis| image[axis]), [0, 3, 1, 4, 2, 5], out);
             return Ok(());
         }
         rearrange(self, input, image, order, patches);
         let patches = matrix(patches, [terms, 1]);
-        self.matmul(match result {
+        self.matmul_alone(match result {
             Role::Output => {
                 product([rows, features, terms], patches, matrix(weights, [1, terms]), out)
             }
