@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import weir.core as mx
+from switches import on_wgpu
 from weir import _native
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -41,9 +42,13 @@ class Case:
     mask: str | None = None
     window: int = -1
     sinks: bool = False
+    scale: float | None = None
+
+    def __post_init__(self):
+        self.scale = self.width**-0.5 if self.scale is None else self.scale
 
     def __str__(self):
-        return "-".join(str(value) for value in vars(self).values())
+        return "-".join(str(value) for name, value in vars(self).items() if name != "scale")
 
     def draw(self, rng):
         """Set the mask, and give q, k, v, the sinks and a cotangent."""
@@ -73,7 +78,7 @@ class Case:
 
     def attend(self, q, k, v, sinks):
         options = {"mask": self.given, "sinks": sinks if self.sinks else None}
-        return attention(q, k, v, scale=self.width**-0.5, window_size=self.window, **options)
+        return attention(q, k, v, scale=self.scale, window_size=self.window, **options)
 
     def run(self, *arrays):
         outputs, gradients = mx.vjp(self.attend, arrays[:4], arrays[4:])
@@ -81,7 +86,7 @@ class Case:
 
     def reference(self, q, k, v, sinks, cotangent):
         """What `run` gives, for arrays of NumPy."""
-        sharers, scale = self.heads // self.groups, self.width**-0.5
+        sharers, scale = self.heads // self.groups, self.scale
         k, v = k.repeat(sharers, 1), v.repeat(sharers, 1)
         scores = scale * q @ k.swapaxes(2, 3)
         behind = np.arange(self.keys - self.queries, self.keys)[:, None] - np.arange(self.keys)
@@ -107,6 +112,7 @@ class Case:
             return each.reshape(self.batch, self.groups, sharers, *each.shape[2:]).sum(2)
 
         of_sinks = -(sunk / total * mean).sum((0, 2, 3))
+        self.of_scores = pulls / scale
         return [out, pulls @ k, by_group(pulls, q), by_group(weights, cotangent), of_sinks]
 
 
@@ -145,6 +151,12 @@ CASES = [
     Case(70, 40, width=256, value_width=256),
     Case(70, 150, batch=1, width=256, value_width=192, dtype="bfloat16", mask="causal"),
     Case(140, 260, batch=1, width=128, value_width=128, dtype="float16", mask="documents"),
+    # On Hopper: more jobs than blocks, rings that wrap, and tiles of each width.
+    Case(70, 70, batch=70, dtype="bfloat16", mask="causal"),
+    Case(300, 1200, batch=1, heads=6, width=128, value_width=128, dtype="bfloat16", mask="causal"),
+    Case(330, 1100, batch=1, groups=1, width=256, value_width=256, dtype="float16", sinks=True),
+    Case(260, 600, batch=1, width=184, value_width=128, dtype="bfloat16", mask="numbers"),
+    Case(200, 700, batch=1, width=64, value_width=192, dtype="bfloat16", window=300),
     Case(2, 40, width=256, value_width=132, mask="causal", sinks=True),
     Case(9, 12, width=300, value_width=8),
     Case(5, 70, width=20, value_width=7, dtype="float64", mask="numbers"),
@@ -257,6 +269,19 @@ def test_extreme_scores(queries, rng):
     assert spoiled[1, 0].all() and spoiled.sum() == spoiled[1, 0].size
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("mask", ["causal", "numbers"])
+@pytest.mark.parametrize("scale", [-0.3, 0.0, 2.0**30])
+def test_any_scale(scale, mask, dtype, rng):
+    for queries in (2, 150):
+        case = Case(queries, 270, dtype=dtype, mask=mask, scale=scale)
+        arrays = case.draw(rng)
+        got, expected = case.run(*arrays), case.reference(*map(wide, arrays))
+        # A huge scale multiplies the rounding errors of dq and dk.
+        for index in (0, 3) if scale > 1 else range(4):
+            assert_close(got[index], expected[index], TOLERANCES[dtype])
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 @pytest.mark.parametrize("queries", [2, 70])
 @pytest.mark.parametrize("mask", ["bools", "numbers"])
@@ -310,16 +335,21 @@ def test_what_no_query_sees_reaches_no_result_or_gradient(hole, queries, dtype, 
         assert mx.array_equal(got, expected)
 
 
-def test_a_later_value_that_is_not_finite_spoils_no_earlier_query(device, rng):
-    if device != mx.cpu:
-        pytest.skip("a GPU only leaves out the values that no query of a tile sees")
-    q, k, v, *_ = Case(150, 150).draw(rng)
-    expected = attention(q, k, v, scale=0.1, mask="causal")
-    v[:, :, 147] = np.inf
-    for first in (0, 145):
-        got = attention(q[:, :, first:], k, v, scale=0.1, mask="causal")
-        assert_same_bits([got[:, :, :-3]], [expected[:, :, first:-3]])
-        assert not mx.isfinite(got[:, :, -3:]).any()
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("mask", ["causal", "bools", "band", "documents"])
+def test_a_value_that_is_not_finite_spoils_only_the_queries_that_see_it(mask, dtype, rng):
+    if on_wgpu():
+        pytest.skip("wgpu only leaves out the values that no query of a tile sees")
+    for queries in (5, 150):
+        case = Case(queries, 600, dtype=dtype, mask=mask, window=200)
+        q, k, v, sinks, _ = case.draw(rng)
+        expected = wide(case.attend(q, k, v, sinks))
+        behind = np.arange(600 - queries, 600)[:, None] - np.arange(600)
+        seen = (behind < 200) & (behind >= 0 if mask == "causal" else np.array(case.given))
+        for key, column, bad in [(597, 3, np.inf), (510, 40, np.nan), (397, 63, -np.inf)]:
+            v[:, :, key, column] = bad
+            expected[..., column] = np.where(seen[..., key], bad, expected[..., column])
+        np.testing.assert_array_equal(wide(case.attend(q, k, v, sinks)), expected)
 
 
 def test_gradients_ignore_the_batch(device, rng):
@@ -337,6 +367,45 @@ def test_empty_operands(lengths):
     q, k = mx.ones((batch, 2, queries, 8)), mx.ones((batch, 1, keys, 8))
     assert_close(attention(q, k, k, scale=1), np.zeros(q.shape), 0)
     assert_close(mx.grad(lambda q: attention(q, k, k, scale=1).sum())(q), np.zeros(q.shape), 0)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(49, 49, width=32, value_width=32, dtype="bfloat16", mask="numbers"),
+        Case(70, 210, heads=4, dtype="float16", mask="numbers", window=90, sinks=True),
+        Case(33, 70, width=256, value_width=132, mask="numbers"),
+    ],
+    ids=str,
+)
+def test_gradients_with_a_learned_mask(case, rng):
+    *arrays, cotangent = case.draw(rng)
+    expected = [*case.reference(*map(wide, [*arrays, cotangent]))[1:], case.of_scores.sum(0)]
+
+    def attend(*arrays):
+        case.given = arrays[4]
+        return case.attend(*arrays[:4])
+
+    gradients = mx.vjp(attend, [*arrays, case.given], [cotangent])[1]
+    for got, want in zip(gradients, expected, strict=True):
+        assert_close(got, want, TOLERANCES[case.dtype])
+
+
+def test_a_learned_masks_gradient_has_derivatives_and_batches(rng):
+    q, k, v, _, cotangent = Case(5, 7).draw(rng)
+    masks = mx.array(rng.standard_normal((2, 5, 7)), mx.float32)
+
+    def slope(attend):
+        return mx.grad(lambda mask: (attend(mask) * cotangent).sum())
+
+    fused = slope(lambda mask: attention(q, k, v, scale=0.1, mask=mask))
+    plain = slope(lambda mask: mx.softmax(0.1 * q @ k.swapaxes(2, 3) + mask, -1) @ v)
+    for transform in [
+        lambda f: mx.vmap(f)(masks),
+        lambda f: mx.jvp(f, [masks[0]], [masks[1]])[1][0],
+        lambda f: mx.vjp(f, [masks[0]], [masks[1]])[1][0],
+    ]:
+        assert_close(transform(fused), wide(transform(plain)), 1e-4)
 
 
 def test_gradient_of_a_mask(rng):

@@ -22,11 +22,24 @@ INLINE f32 normalizer(f32 total) { return total == 0 ? 0 : 1 / total; }
 // they are half of that. Halving is exact, so a mask of 0 and -inf gives the bits of bools.
 template <Mask MASK> constexpr f32 SCORE_UNIT = MASK == Mask::Numbers ? LOG2_E / 2 : LOG2_E;
 
-template <Mask MASK> INLINE f32 weight(f32 score, f32 largest) {
-    const f32 gap = score - largest, power = MASK == Mask::Numbers ? gap * 2 : gap;
+INLINE f32 ex2(f32 power) {
     f32 result;
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(power));
     return result;
+}
+
+template <Mask MASK> INLINE f32 weight(f32 score, f32 largest) {
+    return ex2(MASK == Mask::Numbers ? (score - largest) * 2 : score - largest);
+}
+
+// A score is kept as an unscaled part and a positive factor, which one FMA applies as it subtracts the
+// row's largest score. That one is rounded, so where it is too large for this, the others must be too.
+template <Mask MASK> INLINE bool needs_rounded_scores(f32 largest) {
+    return fabsf(largest) >= 1024 * SCORE_UNIT<MASK>;
+}
+
+template <Mask MASK> INLINE f32 weight(f32 unscaled, f32 factor, f32 largest) {
+    return weight<MASK>(fmaf(unscaled, factor, -largest), 0);
 }
 
 // An array over batch, heads, positions and one more axis.
@@ -65,6 +78,7 @@ struct alignas(16) Span {
 
     INLINE bool is_plain() const { return !has_holes && !has_numbers; }
     INLINE bool holds(int key) const { return key >= first && key < end; }
+    INLINE bool holds(int key, int count) const { return key >= first && key + count <= end; }
 
     INLINE void include(Span other) {
         first = min(first, other.first), end = max(end, other.end);
@@ -112,6 +126,30 @@ template <bool WARP_ONLY, class M> INLINE Span span_of_mask(const M* row, i64 st
     return span;
 }
 
+// The factor of a call's scores. Usually their unscaled part is q . k. Where the scale is not positive, or
+// a mask adds numbers, that part takes the scale's sign and exponent, which changes no weight's bits.
+template <Mask MASK> struct Scaling {
+    f32 factor, exponent;
+    bool is_split;
+
+    INLINE Scaling(f32 scale, Span span) : factor(scale * SCORE_UNIT<MASK>) {
+        is_split = !(factor > 0) || MASK == Mask::Numbers && span.has_numbers;
+        exponent = factor != factor ? factor : from_bits<f32>(to_bits(factor) & 0xff800000);
+        if (is_split) factor = from_bits<f32>(to_bits(factor) & 0x007fffff | to_bits(1.0f));
+    }
+
+    template <int N> INLINE void prepare(Fragment<N>& products) const {
+        if (is_split) products.each([&](f32& product, int, int) { product *= exponent; });
+    }
+
+    // An unscaled score with a mask's element applied. Minus infinity hides even one that is not finite.
+    template <class M> INLINE f32 masked(f32 score, M given) const {
+        if constexpr (MASK == Mask::Numbers)
+            score = fmaf(widen(given), __fdividef(SCORE_UNIT<MASK>, factor), score);
+        return hides(given) ? hidden() : score;
+    }
+};
+
 struct Query {
     i64 head;
     int position;
@@ -131,9 +169,9 @@ template <class T, Mask MASK> struct Attention {
     f32 scale;
     // Each pair has `blocks` thread blocks. The grid takes `l2_pairs` pairs at a time, so that their keys
     // and values stay in L2.
-    u32 pairs, l2_pairs, kv_heads, gqa_ratio;
+    u32 pairs, kv_heads, gqa_ratio;
     u64 gqa_ratio_magic;
-    u32 blocks;
+    u32 blocks, l2_pairs;
     i64 pair, batch, kv_head;
     // Which of its pair's blocks this is.
     int block;
@@ -144,8 +182,8 @@ template <class T, Mask MASK> struct Attention {
         : q(in), k(in), v(in), out(in), sinks(in), mask(in), spans(in), used(in), has_sinks(in.next()),
           keys(in.next()), queries(in.next()), head_dim(in.next()), value_dim(in.next()),
           window_right(in.next()), window_left(in.next()), scale(from_bits<f32>(in.next())),
-          pairs(in.next()), l2_pairs(in.next()), kv_heads(in.next()), gqa_ratio(in.next()),
-          gqa_ratio_magic(in.next()), blocks(in.next()), common_span{0, keys} {
+          pairs(in.next()), kv_heads(in.next()), gqa_ratio(in.next()),
+          gqa_ratio_magic(in.next()), blocks(in.next()), l2_pairs(in.next()), common_span{0, keys} {
         locate(blockIdx.x);
     }
 
@@ -198,26 +236,22 @@ template <class T, Mask MASK> struct Attention {
         return in_window(mask_span(query), query.position, query.position);
     }
 
-    // A score with the mask's element applied. Minus infinity hides even one that is not finite.
-    INLINE f32 masked(f32 score, const MaskElement* row, int key) const {
-        const MaskElement given = row[min(key, keys - 1) * mask.last_stride];
-        if constexpr (MASK == Mask::Numbers) score = fmaf(widen(given), SCORE_UNIT<MASK>, score);
-        return hides(given) ? hidden() : score;
+    INLINE MaskElement mask_at(Query query, int key) const {
+        return row_of(mask, query)[min(key, keys - 1) * mask.last_stride];
     }
 
     // Starts to fill a tile with the keys or the values from `key` on, if `span` reaches it. Those
     // that no query sees become zeros, since a weight of 0 would not cancel a NaN.
-    template <int N, int BLOCK, int W, bool WGMMA>
-    INLINE void load(Tile<T, W, WGMMA> tile, const Heads<T>& array, int width, Span span, int key) const {
+    template <int N, int BLOCK, int W>
+    INLINE void load(Tile<T, W, false> tile, const Heads<T>& array, int width, Span span, int key) const {
         if (key >= span.end) return;
         const T* from = array.row(batch, kv_head, key);
         if (array.is_aligned && width == W && !span.has_holes)
             return load_row_range<N, BLOCK>(tile, from, array.stride, span.first - key, span.end - key);
         _Pragma("unroll 1") for (u32 n = threadIdx.x % BLOCK; n < N * tile.STEPS; n += BLOCK) {
             const int row = n / tile.STEPS, column = n % tile.STEPS * tile.STEP;
-            const bool exists = span.holds(key + row) && (!span.has_holes || is_used(key + row));
             copy_step(tile.at(row, column), from + row * array.stride + column,
-                      exists ? width - column : 0, array.is_aligned);
+                      is_read(span, key + row) ? width - column : 0, array.is_aligned);
         }
     }
 
@@ -231,7 +265,10 @@ template <class T, Mask MASK> struct Attention {
         }
     }
 
-    INLINE bool is_used(int key) const {
+    // Whether a key is in the span, and some query sees it.
+    INLINE bool is_read(Span span, int key) const {
+        if (!span.holds(key)) return false;
+        if (MASK == Mask::None || !span.has_holes) return true;
         if (used.start) return used.row(batch, kv_head, 0)[key];
         return !hides(common_mask()[key * mask.last_stride]);
     }
@@ -287,6 +324,18 @@ template <class T, Mask MASK, int ROWS, int LIVE = 2> struct QueryRows {
         return all;
     }
 
+    // The keys that each row sees, but for holes that all of them share.
+    INLINE Span seen_by_all() const {
+        if (!a.has_spans())
+            return a.in_window(a.common_span, a.query(clamped(ROWS)).position, a.query(first_row).position);
+        int first = 0, end = NO_KEY;
+        UNROLL for (int r = 0; r < ROWS; r += WARP) {
+            const Span own = a.span(a.query(clamped(r + lane())));
+            first = max(first, own.first), end = own.has_holes && a.used.start ? 0 : min(end, own.end);
+        }
+        return {reduce_lanes<fold::Max>(first, WARP), reduce_lanes<fold::Min>(end, WARP)};
+    }
+
     // Rows go through the keys together if they share an origin, as all do but in packed documents.
     // This calls `pass` with the span of each such set.
     template <class Pass> INLINE void each_pass(Pass pass) const {
@@ -301,22 +350,38 @@ template <class T, Mask MASK, int ROWS, int LIVE = 2> struct QueryRows {
 
     INLINE bool is_in(Span pass, int i) const { return exists(i) && spans[i].origin == pass.origin; }
 
-    // Scales and masks q . k, for the keys from `key` on.
-    template <int N> INLINE void score(Fragment<N>& scores, Span pass, int key) const {
-        scores.each([&](f32& score, int, int) { score *= a.scale * SCORE_UNIT<MASK>; });
+    // Turns q . k into unscaled scores, for the keys from `key` on. It calls `after_masking` unless it
+    // sees at once that none is hidden.
+    template <int N, class After>
+    INLINE void score(Fragment<N>& scores, Span pass, int key, After after_masking) const {
+        const Scaling<MASK> scaling(a.scale, pass);
+        const bool reads_mask = MASK != Mask::None && !pass.is_plain();
+        const bool sees_all = spans[0].holds(key, N) & spans[LIVE - 1].holds(key, N);
+        if (sees_all & !reads_mask & !scaling.is_split) return;
+        scaling.prepare(scores);
         UNROLL for (int i = 0; i < LIVE; ++i) {
-            if (MASK != Mask::None && !pass.is_plain()) {
-                const auto* given = a.row_of(a.mask, query(i));
-                UNROLL for (int j = 0; j < scores.COLUMNS; ++j)
-                    scores.at(i, j) = a.masked(scores.at(i, j), given, key + scores.column(j));
+            if (reads_mask) {
+                const Query own = query(i);
+                UNROLL for (int j = 0; j < scores.COLUMNS; ++j) {
+                    f32& score = scores.at(i, j);
+                    score = scaling.masked(score, a.mask_at(own, key + scores.column(j)));
+                }
             }
-            if (key >= spans[i].first && key + N <= spans[i].end) continue;
-            const u32 length = max(spans[i].end - spans[i].first, 0);
-            UNROLL for (int j = 0; j < scores.COLUMNS; ++j) {
-                const u32 place = key - spans[i].first + scores.column(j);
-                scores.at(i, j) = place < length ? scores.at(i, j) : hidden();
-            }
+            const u32 seen = columns_before(spans[i].end - key) & ~columns_before(spans[i].first - key);
+            UNROLL for (int j = 0; j < scores.COLUMNS; ++j)
+                scores.at(i, j) = seen & 1u << j ? scores.at(i, j) : hidden();
         }
+        after_masking();
+    }
+
+    template <int N> INLINE void score(Fragment<N>& scores, Span pass, int key) const {
+        score(scores, pass, key, [] {});
+    }
+
+    // A bit for each of a thread's columns of a `Fragment`, up to 32, that comes before `end`.
+    static INLINE u32 columns_before(int end) {
+        const u32 past = max(end - Fragment<8>::column(0), 0);
+        return __funnelshift_lc(~0u, 0, past / 8 * 2 + min(past % 8, 2u));
     }
 };
 
@@ -340,20 +405,47 @@ INLINE f32 quad_max(f32 x) {
 // only the thread's own columns. A tile that is all hidden changes no bit.
 template <Mask MASK, int LIVE = 2> struct Softmax {
     f32 largest[2] = {FLOOR, FLOOR}, total[2] = {};
+    // For the current tile: the factor of each row's scores, and what its earlier weights shrink by.
+    f32 factors[2], decays[2];
 
-    // Turns scores into weights, and rescales the sums that earlier weights went into.
-    template <int N, int C> INLINE void take(Fragment<N>& scores, Fragment<C>& sums) {
+    // Takes in a tile's largest scores.
+    template <int N> INLINE void survey(Fragment<N>& scores, Scaling<MASK> scaling) {
+        bool rounds_any = false;
         UNROLL for (int i = 0; i < LIVE; ++i) {
-            f32 tops[2] = {largest[i], FLOOR}, added[2] = {};
-            UNROLL for (int j = 0; j < scores.COLUMNS; ++j)
-                tops[j % 2] = fmaxf(tops[j % 2], scores.at(i, j));
-            const f32 top = quad_max(fmaxf(tops[0], tops[1])), rescale = weight<MASK>(largest[i], top);
+            f32 two[2] = {scores.at(i, 0), scores.at(i, 1)};
+            UNROLL for (int j = 2; j < scores.COLUMNS; ++j) two[j % 2] = fmaxf(two[j % 2], scores.at(i, j));
+            const f32 top = fmaxf(largest[i], quad_max(fmaxf(two[0], two[1])) * scaling.factor);
+            decays[i] = weight<MASK>(largest[i], top), largest[i] = top, factors[i] = scaling.factor;
+            rounds_any |= needs_rounded_scores<MASK>(top);
+        }
+        if (!rounds_any) return;
+        UNROLL for (int i = 0; i < LIVE; ++i) {
+            const bool rounds = needs_rounded_scores<MASK>(largest[i]);
+            UNROLL for (int j = 0; j < scores.COLUMNS; ++j) scores.at(i, j) *= rounds ? scaling.factor : 1;
+            if (rounds) factors[i] = 1;
+        }
+    }
+
+    // Then turns its scores into weights.
+    template <int N> INLINE void weigh(Fragment<N>& scores) {
+        UNROLL for (int i = 0; i < LIVE; ++i) {
+            f32 added[2] = {};
             UNROLL for (int j = 0; j < scores.COLUMNS; ++j) {
-                const f32 each = scores.at(i, j) = weight<MASK>(scores.at(i, j), top);
+                const f32 each = scores.at(i, j) = weight<MASK>(scores.at(i, j), factors[i], largest[i]);
                 added[j % 2] = j < 2 ? each : added[j % 2] + each;
             }
-            UNROLL for (int j = 0; j < sums.COLUMNS; ++j) sums.at(i, j) *= rescale;
-            largest[i] = top, total[i] = fmaf(total[i], rescale, added[0] + added[1]);
+            total[i] = fmaf(total[i], decays[i], added[0] + added[1]);
         }
+    }
+
+    // And rescales the sums that the earlier weights went into.
+    template <int C> INLINE void rescale(Fragment<C>& sums) const {
+        UNROLL for (int i = 0; i < LIVE; ++i)
+            UNROLL for (int j = 0; j < sums.COLUMNS; ++j) sums.at(i, j) *= decays[i];
+    }
+
+    template <int N, int C>
+    INLINE void take(Fragment<N>& scores, Scaling<MASK> scaling, Fragment<C>& sums) {
+        survey(scores, scaling), weigh(scores), rescale(sums);
     }
 };
