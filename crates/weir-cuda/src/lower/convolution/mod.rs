@@ -74,13 +74,11 @@ impl Lowering<'_> {
         if self.abilities.has_wgmma() && wgmma::suits_convolution(kernel) {
             let producer = Kernel::Convolve(Box::new(kernel.clone()));
             WithEpilogue::plain(producer).into_iter().for_each(|it| self.gemm_wgmma(it));
-        } else if depthwise::suits(kernel) && wgmma::x("NEW", 1) == 1 {
+        } else if depthwise::suits(kernel) {
             self.convolve_depthwise(kernel);
-        } else if let Some(thin) =
-            Thin::new(kernel, self.abilities).filter(|_| wgmma::x("NEW", 1) == 1)
-        {
+        } else if let Some(thin) = Thin::new(kernel, self.abilities) {
             self.convolve_thin(&thin);
-        } else if patches::suits(kernel) && wgmma::x("NEW", 1) >= 1 {
+        } else if patches::suits(kernel) {
             self.convolve_patches(kernel)?;
         } else if !suits_library(kernel) || !self.convolve_by_library(kernel)? {
             self.convolve_directly(kernel);
