@@ -78,6 +78,7 @@ impl Device {
                     gather_in_scatter: true,
                     attention_mask_gradient: true,
                     shared_scatter_sort: true,
+                    widening_matmul_rows: 0,
                     takes_epilogue: gpu.abilities.has_wgmma().then_some(takes_epilogue),
                     // Tiles cost a few percent of the products' time, so small logits stay whole.
                     row_tiling: Some(weir_ir::RowTiling {
