@@ -14,9 +14,13 @@ pub(super) fn suits(&Convolve { ref convolution, dtype, .. }: &Convolve) -> bool
         (axis.stride, axis.dilation, axis.padding) == (axis.taps, 1, 0)
             && axis.input == axis.output * axis.taps
     };
+    let terms = channels * convolution.places(Role::Weights);
+    // In float32, the copy does not pay for an output with such short sums.
+    let is_short = dtype == DType::F32 && convolution.result == Role::Output && terms < 64;
     groups == 1
+        && !is_short
         && channels < CHANNEL_UNIT
-        && features.min(channels * convolution.places(Role::Weights)) >= 2 * CHANNEL_UNIT
+        && features.min(terms) >= 2 * CHANNEL_UNIT
         && dtype.accumulator() == DType::F32
         && axes.iter().all(tiles)
 }
