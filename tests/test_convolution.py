@@ -181,7 +181,7 @@ def test_random_geometries(device, seed):
 
 
 def random_options(rng, taps, stride):
-    """The lengths of an input and options for it. Padding may crop, or lie wholly outside the taps."""
+    """An input's lengths, and options. The padding may crop, or be wider than the taps."""
     dilation = np.where(np.array(stride) == 1, rng.choice([1, 1, 2, 3], len(taps)), 1)
     lengths, (before, after) = rng.integers(3, 30, len(taps)), rng.integers(-1, 9, (2, len(taps)))
     after = np.maximum(after, (np.array(taps) - 1) * dilation + 1 - lengths - before)
