@@ -73,6 +73,8 @@ pub trait Renderer {
     fn unrolled(&self, index: &str, count: usize, body: &str) -> String;
     /// The body of an unrolled loop, which does nothing where `condition` holds.
     fn skip_if(&self, condition: &str, body: &str) -> String;
+    /// Whether a vector past a row's end loads the row's first one, so that no load is in a branch.
+    const LOADS_WITHOUT_BRANCHES: bool = false;
     fn select(&self, condition: &str, if_true: &str, if_false: &str) -> String;
 
     fn load_element(&self, operand: &str, position: &str) -> String;
@@ -366,8 +368,8 @@ impl<'a, R: Renderer> Printer<'a, R> {
         loads + &self.for_lanes(Level::Row, &self.assign(&ids))
     }
 
-    /// A loop over those of a step's vectors that exist.
-    fn for_vectors(&mut self, body: &str) -> String {
+    /// A loop over those of a step's vectors that exist, or over all with the first for the others.
+    fn for_vectors(&mut self, body: &str, takes_all: bool) -> String {
         let LoopNest { lanes, run, unroll, traversal, .. } = *self.nest;
         let mut head = String::new();
         if self.along_rows() {
@@ -386,8 +388,9 @@ impl<'a, R: Renderer> Printer<'a, R> {
             head += &self.renderer.declare("I", "r", "start + k * blockDim.y + threadIdx.y");
             head += &self.renderer.declare("int", "valid", "rows");
         }
-        let body = self.coordinates("r", &self.reduced().collect::<Vec<_>>()) + body;
-        let body = head + &self.renderer.skip_if("r >= end", &body);
+        let index = if takes_all { self.renderer.select("r < end", "r", "0") } else { "r".into() };
+        let body = self.coordinates(&index, &self.reduced().collect::<Vec<_>>()) + body;
+        let body = head + &if takes_all { body } else { self.renderer.skip_if("r >= end", &body) };
         self.renderer.unrolled("k", self.nest.vectors(), &body)
     }
 
@@ -432,7 +435,7 @@ impl<'a, R: Renderer> Printer<'a, R> {
     /// stores any. It has totals of its own, so that no chain of additions is long.
     fn step(&mut self, ids: &[usize], reductions: &[Reduction], stores: bool) -> String {
         let (declarations, loads): (String, String) = self.loads(ids).unzip();
-        let mut text = declarations + &self.for_vectors(&loads);
+        let mut text = declarations + &self.for_vectors(&loads, R::LOADS_WITHOUT_BRANCHES);
 
         let (row, renderer) = (self.row_lane(), &*self.renderer);
         let (mut per_lane, mut per_row) = (self.assign(ids), String::new());
@@ -460,7 +463,7 @@ impl<'a, R: Renderer> Printer<'a, R> {
         if stores {
             per_vector += &self.stores(Level::Element);
         }
-        text + &self.for_vectors(&per_vector) + &self.for_lanes(Level::Row, &per_row)
+        text + &self.for_vectors(&per_vector, false) + &self.for_lanes(Level::Row, &per_row)
     }
 
     fn stores(&self, level: Level) -> String {

@@ -2,6 +2,7 @@
 
 use crate::context::Context;
 use crate::source::Source;
+use crate::spirv;
 use foldhash::{HashMap, HashSet};
 use std::sync::Arc;
 use weir_ir::Result;
@@ -86,13 +87,35 @@ fn layout(context: &Context, bindings: usize) -> BindGroupLayout {
 }
 
 fn compile(context: &Context, source: &Source, layout: &BindGroupLayout) -> Result<Pipeline> {
+    let is_vulkan = context.device.features().contains(wgpu::Features::PASSTHROUGH_SHADERS);
+    let text = source.text(is_vulkan);
+    let words = is_vulkan.then(|| spirv::translate(&text, source.uses_subgroups)).transpose()?;
     let compiled = context.attempt(|device| {
-        let text = wgpu::ShaderSource::Wgsl(source.text().into());
-        let descriptor = wgpu::ShaderModuleDescriptor { label: None, source: text };
         // SAFETY: shaders check the indices and divisors that come from data, and stay within the
-        // regions that they declare. Their loops end.
+        // regions that they declare. Their loops end, and their bindings are those of the layout.
         let module = unsafe {
-            device.create_shader_module_trusted(descriptor, wgpu::ShaderRuntimeChecks::unchecked())
+            match words {
+                Some(words) => {
+                    let main = wgpu::PassthroughShaderEntryPoint {
+                        name: "main".into(),
+                        workgroup_size: (source.threads() as u32, 1, 1),
+                    };
+                    device.create_shader_module_passthrough(
+                        wgpu::ShaderModuleDescriptorPassthrough {
+                            entry_points: vec![main].into(),
+                            spirv: Some(words.into()),
+                            ..Default::default()
+                        },
+                    )
+                }
+                None => device.create_shader_module_trusted(
+                    wgpu::ShaderModuleDescriptor {
+                        label: None,
+                        source: wgpu::ShaderSource::Wgsl(text.into()),
+                    },
+                    wgpu::ShaderRuntimeChecks::unchecked(),
+                ),
+            }
         };
         let layout = device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
             bind_group_layouts: &[Some(layout)],
@@ -103,7 +126,7 @@ fn compile(context: &Context, source: &Source, layout: &BindGroupLayout) -> Resu
             label: None,
             layout: Some(&layout),
             module: &module,
-            entry_point: None,
+            entry_point: Some("main"),
             compilation_options: wgpu::PipelineCompilationOptions {
                 zero_initialize_workgroup_memory: false,
                 ..Default::default()

@@ -3,6 +3,7 @@
 use crate::blocks::{BATCH_BYTES, Blocks};
 use crate::context::Context;
 use crate::lower::{ALIGNMENT, Derived, FIRST_DERIVED, Lowering};
+use crate::mirror::Mirror;
 use crate::pipelines::{Pipeline, Pipelines};
 use crate::queue::{Queue, SLOT_BYTES};
 use crate::shader::{Parameter, Region};
@@ -22,6 +23,8 @@ pub struct Shared {
     pub context: Context,
     pub blocks: Mutex<Blocks>,
     pub pipelines: Mutex<Pipelines>,
+    /// It is locked after `blocks`.
+    pub mirror: Mutex<Mirror>,
     pub queue: Queue,
     /// The address of the first fault slot.
     pub faults: Address,
@@ -79,9 +82,9 @@ impl Command {
         let views = || self.pipeline.source.views.iter().zip(&self.regions);
         let alignments = || {
             views().map(|(view, region)| {
-                let quad = 4 * region.dtype.size() as Address;
+                let vector = region.vector_bytes() as Address;
                 view.is_aligned
-                    && (!view.has_quads || table.get(region.address).is_multiple_of(quad))
+                    && (!view.has_quads || table.get(region.address).is_multiple_of(vector))
             })
         };
         let suits = |pipeline: &Pipeline| {
@@ -108,8 +111,14 @@ impl Command {
 
 /// Encodes and submits commands from the first on, until their parameters fill a batch. Returns how
 /// many it took.
-fn submit(shared: &Shared, commands: &mut [Command], table: &Table) -> Result<usize> {
+fn submit(
+    shared: &Shared,
+    commands: &mut [Command],
+    table: &Table,
+    ends_launch: bool,
+) -> Result<usize> {
     let (context, blocks) = (&shared.context, &mut *shared.blocks.lock());
+    let (mirror, count) = (&mut *shared.mirror.lock(), commands.len());
     let mut encoder = context.device.create_command_encoder(&Default::default());
     let mut pass = encoder.begin_compute_pass(&Default::default());
     let (mut numbers, mut slots, mut taken) = (Vec::<u32>::new(), None, 0);
@@ -127,6 +136,8 @@ fn submit(shared: &Shared, commands: &mut [Command], table: &Table) -> Result<us
             if region.address == FAULTS_ARG {
                 let slot = |address| (address - shared.faults) as usize / SLOT_BYTES;
                 cover(&mut slots, slot(addresses.start)..slot(addresses.end));
+            } else if view.is_written {
+                mirror.write(addresses.clone());
             }
             cover(&mut spans[view.binding], addresses);
         }
@@ -153,6 +164,9 @@ fn submit(shared: &Shared, commands: &mut [Command], table: &Table) -> Result<us
         taken += 1;
     }
     drop(pass);
+    if ends_launch && taken == count {
+        mirror.end_launch(context, blocks, &mut encoder)?;
+    }
     if !numbers.is_empty() {
         context.queue.write_buffer(&blocks.parameters, 0, bytemuck::cast_slice(&numbers));
     }
@@ -160,11 +174,15 @@ fn submit(shared: &Shared, commands: &mut [Command], table: &Table) -> Result<us
 }
 
 impl Commands {
-    pub fn new(shared: Arc<Shared>, kernels: Vec<Kernel>) -> Result<Commands> {
+    /// `overlaps` is as for [`weir_ir::backend::Backend::prepare_concurrent`], or empty.
+    pub fn new(shared: Arc<Shared>, kernels: Vec<Kernel>, overlaps: &[bool]) -> Result<Commands> {
         let (mut lowering, mut starts) = (Lowering::new(shared.context.abilities), vec![0]);
-        for kernel in kernels {
-            lowering.kernel(kernel)?;
-            starts.push(lowering.dispatches.len());
+        let mut kernels = kernels.into_iter();
+        while kernels.len() > 0 {
+            // All of a concurrent kernel group runs with its first kernel.
+            let count = 1 + overlaps.iter().skip(starts.len()).take_while(|it| **it).count();
+            lowering.concurrent_kernels(kernels.by_ref().take(count))?;
+            starts.resize(starts.len() + count, lowering.dispatches.len());
         }
         let Lowering { dispatches, derived, workspace_bytes, .. } = lowering;
         let sources: Vec<_> = dispatches.iter().map(|dispatch| &dispatch.shader.source).collect();
@@ -199,7 +217,11 @@ impl Program for Commands {
         let mut batch = FIRST_BATCH;
         while next < end {
             let commands = &mut self.commands[next..end.min(next + batch)];
-            next += self.shared.context.guard(|| submit(&self.shared, commands, &table))?;
+            let ends_launch = next + batch >= end;
+            next += self
+                .shared
+                .context
+                .guard(|| submit(&self.shared, commands, &table, ends_launch))?;
             batch = (2 * batch).min(end);
         }
         Ok(())

@@ -1,8 +1,9 @@
 //! Builds one dispatch: a shader that has no sizes in it, and the numbers and memory that it takes.
 
 use crate::abilities::Abilities;
-use crate::ops::{narrow, widen};
-use crate::source::{Source, THREADS, View, emit};
+use crate::ops::narrow;
+use crate::source::{Source, THREADS, View, emit, names};
+use foldhash::HashSet;
 use std::fmt::Display;
 use std::ops::Range;
 use weir_ir::DType;
@@ -16,11 +17,13 @@ pub struct Region {
     pub elements: Range<isize>,
     /// Whether it consists of whole quads: four neighbours, at a multiple of 4 from the address.
     pub has_quads: bool,
+    /// Whether it is read in octets, which are two such quads of a 16-bit dtype.
+    pub has_octets: bool,
 }
 
 impl Region {
     pub fn dense(address: Arg, dtype: DType, count: usize) -> Region {
-        Region { address, dtype, elements: 0..count as isize, has_quads: false }
+        Region { address, dtype, elements: 0..count as isize, has_quads: false, has_octets: false }
     }
 
     pub fn strided(access: &Access, dims: &[usize]) -> Region {
@@ -33,11 +36,19 @@ impl Region {
 
     /// As [`Region::strided`], in quads along the last dimension if the strides allow.
     pub fn in_quads(access: &Access, dims: &[usize]) -> Region {
-        let mut steps = dims.iter().zip(&access.strides).rev();
-        let has_quads = access.dtype.size() <= 4
-            && steps.next().is_some_and(|(length, &stride)| length % 4 == 0 && stride == 1)
-            && steps.all(|(&length, stride)| length == 1 || stride % 4 == 0);
+        let has_quads = access.dtype.size() <= 4 && has_vectors(access, dims, 4);
         Region { has_quads, ..Region::strided(access, dims) }
+    }
+
+    /// As [`Region::in_quads`], or in octets if the dtype and the strides allow.
+    pub fn in_octets(access: &Access, dims: &[usize]) -> Region {
+        let has_octets = access.dtype.size() == 2 && has_vectors(access, dims, 8);
+        Region { has_octets, ..Region::in_quads(access, dims) }
+    }
+
+    /// What its address must be a multiple of, for its vectors to move whole.
+    pub fn vector_bytes(&self) -> usize {
+        self.dtype.size() * if self.has_octets { 8 } else { 4 }
     }
 
     pub fn extend(&mut self, length: usize, stride: isize) {
@@ -48,6 +59,12 @@ impl Region {
     pub fn bytes(&self) -> usize {
         self.elements.len() * self.dtype.size()
     }
+}
+
+fn has_vectors(access: &Access, dims: &[usize], width: usize) -> bool {
+    let mut steps = dims.iter().zip(&access.strides).rev();
+    steps.next().is_some_and(|(length, &stride)| length % width == 0 && stride == 1)
+        && steps.all(|(&length, stride)| length == 1 || stride % width as isize == 0)
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -63,6 +80,8 @@ pub struct Shader {
     pub parameters: Vec<Parameter>,
     /// One for each of the source's views.
     pub regions: Vec<Region>,
+    /// At least as much as its workgroup memory takes.
+    pub workgroup_bytes: usize,
 }
 
 impl Shader {
@@ -81,13 +100,24 @@ impl Shader {
 
     /// Returns the expression that reads it.
     pub fn parameter(&mut self, name: impl Display, value: Parameter) -> String {
-        emit!(self.source.parameters, "{name}: i32,");
+        self.source.parameters.push(name.to_string());
         self.parameters.push(value);
         format!("p.{name}")
     }
 
     pub fn has_parameter(&self, name: &str) -> bool {
-        self.source.parameters.lines().any(|line| line.split(':').next() == Some(name))
+        self.source.parameters.iter().any(|it| it == name)
+    }
+
+    /// Drops the parameters that the code does not read. A command can carry only so many.
+    pub fn drop_unread_parameters(&mut self) {
+        let Source { code, templates, parameters, .. } = &mut self.source;
+        let texts = templates.iter().copied().chain([code.as_str()]);
+        let fields = texts.flat_map(|text| text.split("p.").skip(1));
+        let read = HashSet::from_iter(fields.filter_map(|rest| names(rest).next()));
+        let mut is_read = parameters.iter().map(|name| read.contains(name.as_str()));
+        self.parameters.retain(|_| is_read.next() == Some(true));
+        parameters.retain(|name| read.contains(name.as_str()));
     }
 
     pub fn number(&mut self, name: impl Display, value: impl TryInto<i64>) -> String {
@@ -137,13 +167,14 @@ impl Shader {
     }
 
     pub fn bind(&mut self, name: &str, region: Region, is_written: bool) {
-        let (Region { dtype, has_quads, .. }, binding) = (region.clone(), self.regions.len());
-        let name = name.into();
+        let Region { dtype, has_quads, has_octets, .. } = region;
+        let (name, binding) = (name.into(), self.regions.len());
         self.source.views.push(View {
             name,
             dtype,
             is_written,
             has_quads,
+            has_octets,
             is_aligned: true,
             binding,
         });
@@ -158,20 +189,55 @@ impl Shader {
         self.bind(name, region, true);
     }
 
-    /// Defines `NAME_quad(at, count)`: the first `count` of four floats, and zeros for the rest.
-    /// They lie `step` apart.
+    /// Defines functions of `(at, count)` that load floats which lie `step` apart, the first `count` of
+    /// which exist. None has a branch, since a driver does not overlap loads that are in different ones.
+    ///
+    /// - `NAME_quad` gives four, with zeros for those that do not exist.
+    /// - `NAME_loose` gives four and `NAME_loose_two` eight, with anything for those.
+    /// - `NAME_eight`, for a 16-bit dtype, gives an octet's bits: anything if none exists, and else
+    ///   zeros for those that do not.
     pub fn float_input(&mut self, name: &str, region: Region, step: &str) {
-        let lanes = [0, 1, 2, 3].map(|lane| match region.has_quads {
-            true => format!("v[{lane}]"),
-            false => format!("{name}_get(select(0, at + {lane} * {step}, count > {lane}))"),
-        });
-        let lanes = lanes.map(|bits| widen(region.dtype, &bits)).join(", ");
-        let (load, exists) = match region.has_quads {
-            true => (format!("let v = {name}_get4(select(0, at, count > 0));"), "count > 0"),
-            false => (String::new(), "vec4i(count) > vec4i(0, 1, 2, 3)"),
+        let Region { dtype, has_quads, has_octets, .. } = region;
+        let mut define = |function: &str, result: &str, value: &str| {
+            self.function(format!("{name}_{function}(at: i32, count: i32) -> {result}"), value);
         };
-        self.line(format!("fn {name}_quad(at: i32, count: i32) -> vec4f {{ {load}"));
-        self.line(format!("return select(vec4f(), vec4f({lanes}), {exists}); }}"));
+        let lanes = [0, 1, 2, 3]
+            .map(|lane| format!("{name}_get(select(0, at + {lane} * {step}, count > {lane}))"));
+        let bits = match has_quads {
+            true => format!("{name}_get4(select(0, at, count > 0))"),
+            false => format!("vec4u({})", lanes.join(", ")),
+        };
+        define("bits", "vec4u", &bits);
+        define("loose", "vec4f", &format!("widen_quad_{dtype}({name}_bits(at, count))"));
+        let count = if has_quads { "select(0, 4, count > 0)" } else { "count" };
+        define("quad", "vec4f", &format!("trimmed({name}_loose(at, count), {count})"));
+        let halves = ["at, count".to_string(), format!("at + 4 * {step}, count - 4")];
+        if has_octets {
+            define("eight", "vec4u", &format!("{name}_get8(select(0, at, count > 0))"));
+            define(
+                "loose_two",
+                "mat2x4f",
+                &format!("widen_octet_{dtype}({name}_eight(at, count))"),
+            );
+        } else {
+            let [low, high] = &halves;
+            define(
+                "loose_two",
+                "mat2x4f",
+                &format!("mat2x4f({name}_loose({low}), {name}_loose({high}))"),
+            );
+            if dtype.size() == 2 {
+                let words = format!(
+                    "select(vec4u(), {name}_bits(at, count), vec4i({count}) > vec4i(0, 1, 2, 3))"
+                );
+                define("words", "vec2u", &format!("join_words({words})"));
+                define(
+                    "eight",
+                    "vec4u",
+                    &format!("vec4u({name}_words({low}), {name}_words({high}))"),
+                );
+            }
+        }
         self.input(name, region);
     }
 
@@ -189,6 +255,15 @@ impl Shader {
         self.output(name, region);
     }
 
+    /// Declares `exchange_TY`, an element for each thread. Whatever uses it ends with a barrier.
+    pub fn exchange(&mut self, ty: &str) {
+        let exchange = format!("var<workgroup> exchange_{ty}: array<{ty}, THREADS>;");
+        if !self.source.code.contains(&exchange) {
+            self.line(exchange);
+            self.workgroup_bytes += THREADS * if ty.starts_with("vec4") { 16 } else { 8 };
+        }
+    }
+
     /// Defines `NAME(value, thread)`, which every thread must call. It gives each the combination of
     /// its team's values.
     pub fn team_fold(
@@ -198,9 +273,8 @@ impl Shader {
         combine: impl Fn(&str, &str) -> String,
     ) {
         let (mut step, end) = (team.spacing, team.spacing * team.size);
-        let exchange = format!("var<workgroup> exchange_{ty}: array<{ty}, THREADS>;");
-        if end > team.subgroup.max(step) && !self.source.code.contains(&exchange) {
-            self.line(exchange);
+        if end > team.subgroup.max(step) {
+            self.exchange(ty);
         }
         self.source.uses_subgroups |= step < end.min(team.subgroup);
         let text = &mut self.source.code;
@@ -243,9 +317,5 @@ impl Team {
     pub fn new(size: usize, are_neighbours: bool, abilities: &Abilities) -> Team {
         let spacing = if are_neighbours { 1 } else { THREADS / size };
         Team { size, spacing, subgroup: abilities.subgroup }
-    }
-
-    pub fn in_workgroup(self) -> usize {
-        THREADS / self.size
     }
 }

@@ -1,6 +1,6 @@
 //! Matmuls of strided matrices.
 
-use super::gemm::{Gemm, is_gemv};
+use super::gemm::{Gemm, Method, is_gemv};
 use super::{Derived, Lowering};
 use crate::shader::{Region, Shader};
 use weir_ir::kernel::{Access, Level, MatMul, Op};
@@ -22,7 +22,7 @@ impl Lowering {
         }
     }
 
-    fn matmul_into(&mut self, matmul: &MatMul, out: Access) -> Result<()> {
+    pub(super) fn matmul_into(&mut self, matmul: &MatMul, out: Access) -> Result<()> {
         let &MatMul { m, n, k, .. } = matmul;
         let rank = matmul.batch.len();
         let fits = |access, last| self.fits(&Region::strided(access, &with_batch(matmul, last)));
@@ -40,21 +40,45 @@ impl Lowering {
 
         let mut shader = Shader::default();
         let mut locate = shader.split("batch", &matmul.batch);
-        let k_major =
-            [matmul.a.strides[rank + 1] == 1 || is_gemv(m, n), matmul.b.strides[rank] == 1];
+        // A GEMV reads a column-major left operand an element at a time.
+        let is_row_major = matmul.a.strides[rank + 1] == 1;
+        let is_gemv = is_gemv(if is_row_major { m } else { 2 * m }, n);
+        let k_major = [is_row_major || is_gemv, matmul.b.strides[rank] == 1];
+        let method = match self.matrices_for(out.dtype) {
+            _ if is_gemv => Method::Gemv,
+            Some(matrices) => Method::Matrices(matrices),
+            None => Method::Tiles,
+        };
         let operands =
             [("left", &matmul.a, [m, k], !k_major[0]), ("right", &matmul.b, [k, n], k_major[1])];
         let addend = matmul.addend.as_ref().map(|addend| ("addend", &addend.c, [m, n], false));
+        let mut starts = Vec::new();
         for (side, access, last, is_transposed) in operands.into_iter().chain(addend) {
+            starts.push(self.dispatches.len());
             let (mut access, mut dims) = (access.clone(), with_batch(matmul, last));
             if is_transposed {
                 access.strides.swap(rank, rank + 1);
                 dims.swap(rank, rank + 1);
             }
-            shader.matrix(side, &access, &dims);
+            let takes_matrices = matches!(method, Method::Matrices(_)) && side != "addend";
+            let takes_pairs = is_gemv && (side == "left" || is_transposed);
+            let read_as = if takes_matrices || takes_pairs { method } else { Method::Tiles };
+            shader.matrix(side, &access, &dims, read_as);
+            if takes_matrices {
+                let along_k = rank + usize::from(k_major[usize::from(side == "right")]);
+                let strides =
+                    self.line_ranges(&mut shader, side, (&access, &dims), along_k..along_k + 1)?;
+                let first = shader.offset(&format!("{side}_range"), &matmul.batch, &strides);
+                locate += &format!("{side}_first_line = {first};\n");
+                shader.line(format!("var<private> {side}_first_line: i32;"));
+                let step = strides[rank] + strides[rank + 1];
+                let range = format!("{side}_range_at({side}_first_line + line * {step})");
+                shader.function(format!("{side}_range(line: i32) -> vec2u"), range);
+            }
             let base = shader.offset(side, &matmul.batch, &access.strides);
             locate += &format!("{side}_base = {base};\n");
         }
+        self.merge_sequences(starts[0], starts[1])?;
         shader.line(format!("fn locate(batch: i32) {{\n{locate}}}"));
         if let Some(addend) = &matmul.addend {
             let (alpha, beta) =
@@ -67,7 +91,18 @@ impl Lowering {
         let batch_stride = if rank == 0 { 0 } else { out.strides[rank - 1] };
         let out = Access { strides: [batch_stride, out.strides[rank], 1][..].into(), ..out };
         let (batches, has_epilogue) = (element_count(&matmul.batch), matmul.addend.is_some());
-        let gemm = Gemm { batches, m, n, k, k_major, out, has_epilogue, packed_run: None };
+        let gemm = Gemm {
+            method,
+            batches,
+            m,
+            n,
+            k,
+            k_major,
+            out,
+            has_epilogue,
+            has_padding: false,
+            packed_run: None,
+        };
         self.gemm("matmul", shader, gemm)
     }
 

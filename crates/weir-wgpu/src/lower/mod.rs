@@ -7,6 +7,8 @@ mod gather_matmul;
 mod gemm;
 mod indexing;
 mod matmul;
+mod matrices;
+mod merge;
 mod phases;
 mod rows;
 
@@ -23,6 +25,8 @@ pub const ALIGNMENT: usize = 256;
 pub const PARAMETER_BYTES: usize = 16 << 10;
 /// A kernel that takes more dispatches than this is too large for any device.
 const MOST_PIECES: usize = 4096;
+/// Beside a dispatch with more workgroups than this, a barrier costs little.
+const MOST_MERGED_GROUPS: usize = 2048;
 /// Arguments from here on are not in the launch's table, but [`Derived`].
 pub const FIRST_DERIVED: Arg = 1 << 31;
 
@@ -37,6 +41,7 @@ pub enum Derived {
 
 pub struct Dispatch {
     pub shader: Shader,
+    workgroups: usize,
     pub grid: [u32; 2],
 }
 
@@ -58,7 +63,25 @@ impl Lowering {
         Lowering { abilities, dispatches, derived, workspace_bytes: 0, taken: 0, pieces: 0 }
     }
 
-    pub fn kernel(&mut self, kernel: Kernel) -> Result<()> {
+    /// Lowers kernels that may run side by side, and merges what it can.
+    pub fn concurrent_kernels(&mut self, kernels: impl Iterator<Item = Kernel>) -> Result<()> {
+        let mut first = self.dispatches.len();
+        for kernel in kernels {
+            let start = self.dispatches.len();
+            self.kernel(kernel)?;
+            // A kernel's own dispatches follow one another, and all kernels share the workspace.
+            let own = &self.dispatches[start..];
+            if self.taken > 0 || !matches!(own, [only] if only.workgroups <= MOST_MERGED_GROUPS) {
+                let own = self.dispatches.split_off(start);
+                self.merge_from(first)?;
+                self.dispatches.extend(own);
+                first = self.dispatches.len();
+            }
+        }
+        self.merge_from(first)
+    }
+
+    fn kernel(&mut self, kernel: Kernel) -> Result<()> {
         check_dtypes(&kernel)?;
         self.start_kernel();
         match kernel {
@@ -148,6 +171,7 @@ impl Lowering {
         }
         let height = workgroups.div_ceil(grid_width);
         let width = workgroups.div_ceil(height);
+        shader.drop_unread_parameters();
         shader.numbers([("workgroups", workgroups), ("grid_width", width)]);
         shader.constant("REFINES", approximates);
 
@@ -175,7 +199,7 @@ impl Lowering {
                 "Its sizes and strides take more than {PARAMETER_BYTES} bytes."
             ));
         }
-        self.dispatches.push(Dispatch { shader, grid: [width as u32, height as u32] });
+        self.dispatches.push(Dispatch { shader, workgroups, grid: [width as u32, height as u32] });
         Ok(())
     }
 

@@ -41,24 +41,52 @@ fn owned_count() -> i32 { return select(p.rows, p.keys, OWNS_KEYS); }
 // Items past the end repeat the last one, and are not stored.
 fn owned(i: i32) -> i32 { return min(first_owned + i, owned_count() - 1); }
 
-// Takes this group's items, and gives the range of the others that can have weight.
+fn key_number(key: i32) -> i32 { return (batch * p.kv_heads + kv_head) * p.keys + key; }
+
+// The ranges that the window lets through.
+fn keys_seen_by(row: i32) -> vec2i {
+    return clamp(query_of(row) + (p.keys - p.queries + 1) + vec2i(-p.window_left, p.window_right), vec2i(), vec2i(p.keys));
+}
+fn rows_that_see(key: i32) -> vec2i {
+    return clamp(key - (p.keys - p.queries) + vec2i(-p.window_right, p.window_left), vec2i(), vec2i(p.queries)) * p.gqa_ratio;
+}
+// Whether any row sees a key. If none does, it is read as zeros, since it may hold NaNs.
+fn is_used(key: i32) -> bool { return (key >= keys_seen_by(0).x) & mask_lets_through(key); }
+
+// Takes this group's items, and gives the range of the others that can have weight. Under a causal
+// mask the last rows have the most work, so they start first.
 fn begin(group: i32) -> vec2i {
-    let tiles = (owned_count() + OWNED - 1) / OWNED;
-    first_owned = group % tiles * OWNED;
-    kv_head = group / tiles % p.kv_heads;
-    batch = group / tiles / p.kv_heads;
-    let count = select(p.keys, p.rows, OWNS_KEYS);
-    let ends = vec2i(first_owned, owned(OWNED - 1));
-    if OWNS_KEYS {
-        return clamp(ends - (p.keys - p.queries) + vec2i(-p.window_right, p.window_left), vec2i(), vec2i(p.queries)) * p.gqa_ratio;
+    let tile = i32(u32(group) / u32(p.all_heads));
+    let head = group - tile * p.all_heads;
+    first_owned = select((p.rows - 1) / OWNED - tile, tile, OWNS_KEYS) * OWNED;
+    batch = i32(u32(head) / u32(p.kv_heads));
+    kv_head = head - batch * p.kv_heads;
+    if OWNS_KEYS { return vec2i(rows_that_see(first_owned).x, rows_that_see(owned(OWNED - 1)).y); }
+    return vec2i(keys_seen_by(first_owned).x, keys_seen_by(owned(OWNED - 1)).y);
+}
+
+var<workgroup> first_used: atomic<i32>;
+
+// Widens a range of keys to start where a block does. Blocks are counted from the first key that the
+// mask lets through, so padding before that changes nothing. Every thread must call this.
+fn in_blocks(keys: vec2i, block: i32, thread: i32) -> vec2i {
+    var origin = 0;
+    if HAS_MASK {
+        if thread == 0 { atomicStore(&first_used, p.keys); }
+        origin = p.keys;
+        for (var start = 0; start < origin; start += THREADS) {
+            workgroupBarrier();
+            if start + thread < p.keys && mask_lets_through(start + thread) { atomicMin(&first_used, start + thread); }
+            workgroupBarrier();
+            origin = atomicLoad(&first_used);
+        }
     }
-    return clamp(ends / p.gqa_ratio + (p.keys - p.queries + 1) + vec2i(-p.window_left, p.window_right), vec2i(), vec2i(count));
+    return vec2i(origin + max(keys.x - origin, 0) / block * block, keys.y);
 }
 
 fn score(product: f32, row: i32, key: i32) -> f32 {
-    let next = query_of(row) + p.keys + 1 - p.queries;
-    let is_seen = (key >= next - p.window_left) & (key < next + p.window_right);
-    return select(HIDDEN, masked(product * bitcast<f32>(p.scale), row, key), is_seen);
+    let seen = keys_seen_by(row);
+    return select(HIDDEN, masked(product * bitcast<f32>(p.scale), row, key), (key >= seen.x) & (key < seen.y));
 }
 
 fn scores(products: vec4f, rows: vec4i, keys: vec4i) -> vec4f {
@@ -70,8 +98,20 @@ fn scores(products: vec4f, rows: vec4i, keys: vec4i) -> vec4f {
     );
 }
 
+// What two sums of weights are multiplied by as they are merged, given the scores that they are relative to.
+fn merge_factors(a: f32, b: f32) -> vec2f { return vec2f(weight_of(a, max(a, b)), weight_of(b, max(a, b))); }
+fn merged(a: vec4f, b: vec4f, factors: vec2f) -> vec4f { return fma(b, factors.yyyy, a * factors.x); }
+
 // Each holds the highest of some scores, and their total weight relative to that one's.
-fn join(a: vec2f, b: vec2f) -> vec2f {
-    let highest = max(a.x, b.x);
-    return vec2f(highest, a.y * weight_of(a.x, highest) + b.y * weight_of(b.x, highest));
+fn join(a: vec2f, b: vec2f) -> vec2f { return vec2f(max(a.x, b.x), merged(a.yyyy, b.yyyy, merge_factors(a.x, b.x)).x); }
+
+fn add_block(whole: ptr<function, vec2f>, sums: ptr<function, vec4f>, block: vec2f, block_sums: vec4f) {
+    *sums = merged(*sums, block_sums, merge_factors((*whole).x, block.x));
+    *whole = join(*whole, block);
+}
+
+// What makes a row's result of its sums.
+fn last_factor(of_keys: vec2f, sink: f32) -> f32 {
+    let whole = join(of_keys, vec2f(sink, 1));
+    return weight_of(of_keys.x, whole.x) / nonzero(whole.y);
 }

@@ -1,15 +1,17 @@
 // The second GEMM of attention: a tile of weights times the others' features. A workgroup makes a
 // slice of 128 features. Of each half,
-// thread 16 * y + x has quad x, in a column for each of its owned items.
+// thread 16 * y + x has quad x, in a column for each of its owned items. Each run of 16 others is summed from zero.
 
 var<private> low_sums: mat4x4f;
 var<private> high_sums: mat4x4f;
+// The total of each owned item's weights.
+var<private> mixed_weight: vec4f;
 
 fn first_feature(group: i32, thread: i32) -> i32 { return group % SLICES * 128 + thread % 16 * 4; }
 
 fn fetch_mixed(item: i32, end: i32, at: i32) -> mat2x4f {
     let offset = mixed_offset(min(item, end - 1));
-    let low = select(MIXED_WIDTH, at, item < end);
+    let low = select(MIXED_WIDTH, at, item < end && (OWNS_KEYS || is_used(item)));
     return mat2x4f(mixed_features(offset, low), mixed_features(offset, low + 64));
 }
 
@@ -17,25 +19,27 @@ fn mix_in(block: mat4x4f, others: vec2i, at: i32, thread: i32) {
     var weights = block;
     var next = fetch_mixed(others.x + thread / 16, others.y, at);
     for (var start = others.x; start < min(others.y, others.x + 64); start += 16) {
-        of_owned[thread] = weights[0];
+        exchange_vec4f[thread] = weights[0];
         of_others[thread] = next[0];
         if MIXED_WIDTH > 64 { of_others[THREADS + thread] = next[1]; }
         workgroupBarrier();
         // Rotating the block, and not indexing it, keeps it in registers.
         weights = mat4x4f(weights[1], weights[2], weights[3], weights[0]);
         next = fetch_mixed(start + 16 + thread / 16, others.y, at);
+        var low = mat4x4f();
+        var high = mat4x4f();
+        var total = vec4f();
         UNROLL i < 16 {
-            let column = of_owned[thread / 16 * 16 + i];
-            low_sums = add_outer(low_sums, column, of_others[16 * i + thread % 16]);
-            if MIXED_WIDTH > 64 { high_sums = add_outer(high_sums, column, of_others[THREADS + 16 * i + thread % 16]); }
+            let column = exchange_vec4f[thread / 16 * 16 + i];
+            total += column;
+            low = add_outer(low, column, of_others[16 * i + thread % 16]);
+            if MIXED_WIDTH > 64 { high = add_outer(high, column, of_others[THREADS + 16 * i + thread % 16]); }
         }
+        low_sums += low;
+        high_sums += high;
+        mixed_weight += total;
         workgroupBarrier();
     }
-}
-
-fn scale_sums(by: vec4f) {
-    low_sums = mat4x4f(low_sums[0] * by.x, low_sums[1] * by.y, low_sums[2] * by.z, low_sums[3] * by.w);
-    high_sums = mat4x4f(high_sums[0] * by.x, high_sums[1] * by.y, high_sums[2] * by.z, high_sums[3] * by.w);
 }
 
 fn put_sums(at: i32, thread: i32) {
