@@ -22,7 +22,7 @@ pub use factors::{Routine, SolverBatch};
 pub use linalg::FftBatch;
 pub use matmul::{Choice, Gemm, MatrixLayout, reduction_takes_epilogue};
 pub use weir_gpu::Grid;
-pub use wgmma::{takes_epilogue, x};
+pub use wgmma::takes_epilogue;
 
 use crate::driver::abilities::Abilities;
 use crate::driver::context::Stream;

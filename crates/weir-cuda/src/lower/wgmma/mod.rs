@@ -21,10 +21,6 @@ const MAX_STAGES: usize = 8;
 const MAX_VALUES: usize = 64;
 const MAX_LOADED_BYTES: usize = 8;
 
-pub fn x(name: &str, default: usize) -> usize {
-    std::env::var(format!("WEIR_X_{name}")).map_or(default, |it| it.parse().unwrap())
-}
-
 /// A block's part of the result.
 #[derive(Clone, Copy)]
 struct Tile {
