@@ -209,3 +209,15 @@ def test_weights_that_are_widened_have_the_bits_of_their_cast(device, dtype, row
         assert mx.array_equal(got, mx.addmm(bias, x, cast)).item()
         want = wide(x) @ wide(weights) + wide(bias)
         assert np.linalg.norm(wide(got) - want) <= ERROR["float32"] * np.linalg.norm(want)
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1), (1, 5, 1), (1, 300, 1), (1, 5, 3), (3, 5, 1)])
+@pytest.mark.parametrize("dtype", ERROR)
+def test_results_of_one_row_or_column(device, shape, dtype):
+    mx.random.seed(0)
+    m, k, n = shape
+    x, w = normal(m, k, dtype=dtype), normal(k, n, dtype=dtype)
+    a, b = normal(m, n, dtype=dtype), normal(m, n, dtype=dtype)
+    for epilogue in EPILOGUES.values():
+        _, product = assert_fuses_exactly(lambda: x @ w, epilogue, a, b)
+    np.testing.assert_allclose(wide(product), wide(x) @ wide(w), 0, ERROR[dtype] * 4 * k**0.5)

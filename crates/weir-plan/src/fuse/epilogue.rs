@@ -124,7 +124,10 @@ fn merge(
     let Fused { values, stores, .. } = &mut kernel.epilogue;
     let (mut ids, mut loaded) = (Vec::with_capacity(fused.values.len()), SmallVec::new());
     for value in &fused.values {
-        let value = Value { op: renumber(&value.op, &ids), ..*value };
+        let op = renumber(&value.op, &ids);
+        // A result of one element is uniform once it is in memory, but not while it is computed.
+        let level = op.operands().map(|id| values[id as usize].level).fold(value.level, Level::max);
+        let value = Value { op, level, ..*value };
         let known = match &value.op {
             Op::Load(from) if producer.writes.contains(&buffer_of(from)) => {
                 Some(stores.iter().find(|store| is_same(&store.to, from, matrix))?.value)
