@@ -5,6 +5,7 @@ use crate::graph::NodeId;
 use crate::layout::Offset;
 use smallvec::SmallVec;
 use std::fmt;
+use std::ops::Range;
 use weir_ir::Strides;
 use weir_ir::backend::Address;
 
@@ -32,6 +33,8 @@ pub struct Plan {
     /// For each kernel, the nodes that it was made for.
     pub kernel_nodes: Vec<SmallVec<[NodeId; 4]>>,
     pub(crate) args: Vec<ArgSource<Location>>,
+    /// In order, each offset in the scratch area where values start, up to the end of the longest.
+    pub(crate) scratch_extents: Vec<Range<usize>>,
     /// The bytes that it needs, and that it would need without rematerialization.
     pub(crate) demand: usize,
     pub(crate) free_demand: usize,
@@ -81,7 +84,8 @@ pub(crate) enum ArgSource<B> {
 pub struct Addresses<'a> {
     pub inputs: &'a [Address],
     pub new_buffers: &'a [Address],
-    pub scratch: Address,
+    /// The offset and the address of the scratch area, or of each of [`Plan::scratch_pieces`].
+    pub scratch: &'a [(usize, Address)],
     pub faults: Address,
     /// See [`Plan::imports`].
     pub imports: &'a [u64],
@@ -91,6 +95,19 @@ impl Plan {
     /// The memory that a launch allocates.
     pub fn bytes(&self) -> usize {
         self.new_buffers.iter().copied().fold(self.scratch_bytes, usize::saturating_add)
+    }
+
+    /// Cuts the scratch area for a device whose buffers have at most `largest` bytes. A value lies in
+    /// the last piece that starts at or before it. Pieces may overlap, so that it lies there whole.
+    pub fn scratch_pieces(&self, largest: usize) -> Vec<Range<usize>> {
+        let mut pieces: Vec<Range<usize>> = Vec::new();
+        for extent in &self.scratch_extents {
+            match pieces.last_mut().filter(|last| extent.end - last.start <= largest) {
+                Some(last) => last.end = last.end.max(extent.end),
+                None => pieces.push(extent.clone()),
+            }
+        }
+        pieces
     }
 
     /// Whether it was chosen among many, to fit into less memory than the plain plan takes.
@@ -110,7 +127,11 @@ impl Plan {
         let start = |buffer| match buffer {
             Location::Input(rank) => addresses.inputs[rank],
             Location::New(index) => addresses.new_buffers[index],
-            Location::Scratch(offset) => addresses.scratch + offset as u64,
+            Location::Scratch(offset) => {
+                let after = addresses.scratch.partition_point(|&(start, _)| start <= offset);
+                let (start, address) = addresses.scratch[after - 1];
+                address + (offset - start) as u64
+            }
             Location::None => 0,
         };
         let arg = |source: &ArgSource<Location>| match source {

@@ -62,6 +62,7 @@ pub(crate) fn place(donated: Donated, target: &Target) -> (Vec<Kernel>, Plan) {
     }
     let temporaries = scratch::at_fullest(&slots);
     let scratch_bytes = scratch::lay_out(&mut slots);
+    let scratch_extents = scratch::extents(&slots);
 
     let location_of =
         |buffer: BufferId| slot_of[buffer].map_or(Location::None, |slot| slots[slot].location);
@@ -80,7 +81,7 @@ pub(crate) fn place(donated: Donated, target: &Target) -> (Vec<Kernel>, Plan) {
     });
     let (results, args) = (results.collect(), args.collect());
     let plan = Plan { scratch_bytes, new_buffers, results, faults, args, ..Plan::default() };
-    (kernels, Plan { temporaries, overlaps, kernel_nodes, ..plan })
+    (kernels, Plan { temporaries, overlaps, kernel_nodes, scratch_extents, ..plan })
 }
 
 /// Whether a step joins the concurrent group before it. The group's kernels may run in any order,

@@ -3,6 +3,7 @@
 use super::{FreeRanges, Slot, running_sums};
 use crate::graph::NodeId;
 use crate::plan::Location;
+use std::ops::Range;
 
 const ALIGNMENT: usize = 256;
 
@@ -51,4 +52,16 @@ pub(super) fn lay_out(slots: &mut [Slot]) -> usize {
         }
     }
     size
+}
+
+/// See `Plan::scratch_extents`.
+pub(super) fn extents(slots: &[Slot]) -> Vec<Range<usize>> {
+    let mut extents = Vec::from_iter(slots.iter().filter_map(|slot| match slot.location {
+        Location::Scratch(start) => Some(start..start + slot.bytes),
+        _ => None,
+    }));
+    extents.sort_unstable_by_key(|extent| (extent.start, usize::MAX - extent.end));
+    extents.dedup_by_key(|extent| extent.start);
+    extents.shrink_to_fit();
+    extents
 }

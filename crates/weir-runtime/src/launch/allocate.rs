@@ -9,8 +9,10 @@ use weir_ir::Result;
 use weir_plan::Plan;
 
 pub(crate) struct Reservation {
-    /// The plan's temporaries, then the program's workspace.
+    /// The plan's temporaries, unless they are in `pieces`, and then the program's workspace.
     pub(super) scratch: Block,
+    /// Where one buffer cannot hold all that, [`Plan::scratch_pieces`] by their offsets.
+    pub(super) pieces: Vec<(usize, Block)>,
     /// One for each of [`Plan::new_buffers`].
     pub(super) results: Vec<Arc<Block>>,
     pub(super) slots: Arc<FaultSlots>,
@@ -25,11 +27,18 @@ impl Reservation {
         queues: &mut Queues,
     ) -> Result<Reservation> {
         let allocator = Allocator::of(device)?;
-        let scratch = allocator.allocate(plan.scratch_bytes + workspace_bytes)?;
+        let (mut bytes, mut pieces) = (plan.scratch_bytes + workspace_bytes, Vec::new());
+        if let Some(largest) = device.backend()?.info().largest_buffer.filter(|&it| bytes > it) {
+            for piece in plan.scratch_pieces(largest) {
+                pieces.push((piece.start, allocator.allocate(piece.len())?));
+            }
+            bytes = workspace_bytes;
+        }
+        let scratch = allocator.allocate(bytes)?;
         let results = plan.new_buffers.iter().map(|&bytes| allocator.allocate(bytes).map(Arc::new));
         let results = results.collect::<Result<_>>()?;
         let slots = Arc::new(FaultSlots::take(queues, device, plan.faults.len())?);
-        Ok(Reservation { scratch, results, slots })
+        Ok(Reservation { scratch, pieces, results, slots })
     }
 
     /// Moves the scratch block, which nothing has used yet, to a larger one.

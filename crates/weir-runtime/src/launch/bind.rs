@@ -26,9 +26,14 @@ pub(super) fn argument_table(
         inputs.iter().map(|input| input.block.address() + input.view.offset as Address).collect();
     let new_buffers: Vec<_> = memory.results.iter().map(|block| block.address()).collect();
     let (scratch, faults) = (memory.scratch.address(), memory.slots.address(0));
+    let pieces: Vec<_> = memory.pieces.iter().map(|(at, block)| (*at, block.address())).collect();
+    let (scratch, workspace) = match &pieces[..] {
+        [] => (&[(0, scratch)][..], scratch + plan.scratch_bytes as Address),
+        pieces => (pieces, scratch),
+    };
     let addresses =
         Addresses { inputs: &inputs, new_buffers: &new_buffers, scratch, faults, imports };
-    (plan.args(scalars, &addresses), scratch + plan.scratch_bytes as Address)
+    (plan.args(scalars, &addresses), workspace)
 }
 
 /// Where each live-out node will be: in a new buffer, or in an input that is donated or only viewed.

@@ -61,7 +61,8 @@ impl Job {
     ) -> Job {
         let cached = &checks.cached;
         let ranges = cached.splitter.lock().split(work_per_range, &mut *program);
-        let Reservation { scratch, results: mut blocks, slots } = memory;
+        let Reservation { scratch, pieces, results: mut blocks, slots } = memory;
+        blocks.extend(pieces.into_iter().map(|(_, block)| Arc::new(block)));
         blocks.extend(inputs.iter().map(|input| input.block.clone()));
         let _memory = (scratch, blocks, slots);
         let kernels = Some(Kernels { program, args, workspace, _memory, timer });
