@@ -280,3 +280,23 @@ def test_parts_that_are_computed_in_place_keep_their_values(device, seed):
     mx.eval(together)
     for actual, expected in zip(together, program(stored), strict=True):
         np.testing.assert_array_equal(actual, expected)
+
+
+@pytest.mark.parametrize("shape", [(3, 101, 96), (5, 2, 1003, 9), (4, 17, 700), (6, 257, 5, 7)])
+def test_values_for_each_image_and_channel_change_inside_a_tile(device, rng, shape):
+    x = rng.integers(-9, 9, shape).astype("f")
+    scale, shift = rng.integers(-9, 9, (2, shape[0], *[1] * (len(shape) - 2), shape[-1])).astype(
+        "f"
+    )
+
+    def results(m, x, scale, shift):
+        image = m.arange(shape[0]).reshape(-1, *[1] * (len(shape) - 1))
+        spread = m.broadcast_to(scale * shift, shape) + 1
+        return x * (scale + 1) + shift[0] + image, spread, x - spread
+
+    for threads in (1, 3):
+        with switched(threads=threads, poison=1):
+            actual = results(mx, *map(mx.array, (x, scale, shift)))
+            mx.eval(actual)
+        for ours, expected in zip(actual, results(np, x, scale, shift), strict=True):
+            np.testing.assert_array_equal(ours, expected)

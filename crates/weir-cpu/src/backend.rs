@@ -39,6 +39,7 @@ pub fn open() -> Result<Box<dyn Backend>> {
             sort_pass_per_byte: false,
             gather_in_scatter: true,
             attention_mask_gradient: false,
+            joined_attention_gradients: true,
             shared_scatter_sort: false,
             widening_matmul_rows: 8,
             takes_epilogue: Some(crate::epilogue::takes),
@@ -170,7 +171,11 @@ impl Program for Kernels {
         args: &[u64],
         workspace: Address,
     ) -> Result<()> {
-        for kernel in &self.kernels[kernels] {
+        for index in kernels {
+            let [kernel, next, after] = [0, 1, 2].map(|ahead| self.kernels.get(index + ahead));
+            after.inspect(|after| simd::prefetch_value(&***after));
+            next.inspect(|next| next.prefetch_tables());
+            let Some(kernel) = kernel else { break };
             // SAFETY: the caller's promise.
             unsafe { kernel.run(&Launch { args, workspace, needs: kernel.needs() }) };
         }

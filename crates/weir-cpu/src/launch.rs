@@ -13,6 +13,9 @@ pub trait Prepared: Send + Sync {
         size_of_val(self)
     }
 
+    /// Prefetches the tables that it points to. A long program of tiny kernels finds none in cache.
+    fn prefetch_tables(&self) {}
+
     /// # Safety
     /// The launch's addresses are valid for this kernel, and its workspace meets `needs`.
     unsafe fn run(&self, launch: &Launch);

@@ -30,4 +30,5 @@ mod work;
 pub use backend::open;
 pub use background::{Attendance, Background};
 pub use pool::{set_thread_count, thread_count};
+pub use simd::prefetch_bytes;
 pub use system::trim_heap;

@@ -76,13 +76,30 @@ unsafe fn are_positive_and_normal(values: *const f32, count: usize) -> bool {
     )
 }
 
+/// In two loops: one chain of so many dependent ops would leave the processor's units waiting.
+unsafe fn normal_cdf(out: *mut u8, a: *const u8, _: *const u8, _: *const u8, count: usize) {
+    let (out, a) = (out.cast::<f32>(), a.cast::<f32>());
+    vectorized(
+        #[inline(always)]
+        // SAFETY: the contract of `Loop`.
+        move || unsafe {
+            for index in 0..count {
+                *out.add(index) = single::log_of_normal_tails(*a.add(index));
+            }
+            for index in 0..count {
+                *out.add(index) = single::normal_cdf(*a.add(index), *out.add(index));
+            }
+        },
+    );
+}
+
 fn for_f32(op: UnaryOp) -> Option<Loop> {
     Some(match op {
         UnaryOp::Sign => elements!(|x: f32| single::sign(x)),
         UnaryOp::Expm1 => elements!(|x: f32| single::expm1(x)),
         UnaryOp::Erf => elements!(|x: f32| single::erf(x)),
         UnaryOp::ErfInv => elements!(|x: f32| single::erfinv(x)),
-        UnaryOp::NormalCdf => elements!(|x: f32| single::normal_cdf(x)),
+        UnaryOp::NormalCdf => normal_cdf,
         UnaryOp::NormalPdf => elements!(|x: f32| single::normal_pdf(x)),
         UnaryOp::Sigmoid => elements!(|x: f32| single::sigmoid(x)),
         UnaryOp::Exp => elements!(|x: f32| single::exp(x)),

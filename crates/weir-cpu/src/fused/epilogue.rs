@@ -11,6 +11,7 @@ use crate::block::{self, Block};
 use crate::launch::{Launch, Needs, aligned};
 use crate::layout::Tile;
 use crate::matmul::prefetch::BlockPrefetcher;
+use crate::simd::prefetch_value;
 use smallvec::SmallVec;
 use std::cell::Cell;
 use weir_ir::Result;
@@ -59,6 +60,12 @@ impl Epilogue {
 
     pub fn footprint(&self) -> usize {
         size_of_val(&self.streams[..]) + size_of_val(&self.schedule.steps[..])
+    }
+
+    pub fn prefetch_tables(&self) {
+        prefetch_value(&self.streams[..]);
+        prefetch_value(&self.strides[..]);
+        prefetch_value(&self.schedule.steps[..]);
     }
 
     /// The rows of a block that fill a tile.

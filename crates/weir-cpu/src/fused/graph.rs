@@ -53,7 +53,7 @@ pub struct LoopNode {
     pub level: Level,
     /// How many passes must end before it is known.
     pub stage: usize,
-    /// Whether it is the same in every tile.
+    /// Whether it is the same in every tile, or in every tile within one [`Grid::period`].
     pub constant: bool,
     /// About how many cycles eight elements take.
     cost: usize,

@@ -12,6 +12,9 @@ pub const TILE: usize = 1024;
 /// The most steps in which a column is summed one after another. Past that, sums are pairwise.
 pub const RUN: usize = 32;
 
+/// The fewest tiles in a [`Grid::period`].
+const MIN_PERIOD: usize = 8;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Sweep {
     /// Each tile stands alone: there is no reduction, or it holds whole rows of it.
@@ -32,6 +35,9 @@ pub struct Grid {
     pub tile_columns: usize,
     /// With one tile after another, these are the dimensions whose coordinates change.
     pub moving: Range<usize>,
+    /// Where earlier dimensions change too but seldom, the elements from one change to the next. A
+    /// value for each image and channel is then laid out once for an image, and not for every tile.
+    pub period: Option<usize>,
     /// The dimension along which a transposed load is contiguous, or nearly so.
     pub crossing: Option<usize>,
     /// Whether the reduced axes were moved last, because they are contiguous in memory. The sums
@@ -96,6 +102,7 @@ impl Grid {
                 tile_rows,
                 tile_columns,
                 moving,
+                period: None,
                 crossing,
                 transposed,
             }
@@ -110,7 +117,17 @@ impl Grid {
         let fits = |&start: &usize| element_count(&kernel.dims[start..]) <= TILE;
         let start = (0..rank).find(fits);
         let columns = element_count(&kernel.dims[start.unwrap_or(rank.saturating_sub(1))..]);
-        grid(Sweep::Tiles, [1, extent.elements() / columns, columns], 0..start.unwrap_or(rank))
+        let grid =
+            grid(Sweep::Tiles, [1, extent.elements() / columns, columns], 0..start.unwrap_or(rank));
+        match start {
+            Some(start @ 2..)
+                if crossing.is_none() && kernel.dims[start - 1] >= MIN_PERIOD * grid.tile_rows =>
+            {
+                let period = Some(kernel.dims[start - 1] * columns);
+                Grid { moving: start - 1..start, period, ..grid }
+            }
+            _ => grid,
+        }
     }
 
     /// For an epilogue's matrix, whose tiles its producer chooses. None is larger than the first.
@@ -124,6 +141,7 @@ impl Grid {
             tile_rows: 1,
             tile_columns: TILE,
             moving: 0..1,
+            period: None,
             crossing: None,
             transposed: false,
         }

@@ -19,6 +19,7 @@ mod worker;
 
 use crate::launch::{Launch, Needs, Prepared, aligned};
 use crate::pool;
+use crate::simd::prefetch_value;
 pub use epilogue::{Epilogue, EpilogueWorker, Site};
 use graph::{LoopGraph, MemoryStream};
 use grid::{Grid, Sweep};
@@ -152,6 +153,12 @@ impl Prepared for Interpreter {
         let items = self.by_panel.iter().map(|items| size_of_val(items) + size_of_val(&items[..]));
         let tables = size_of_val(&self.streams[..]) + size_of_val(&self.schedule.steps[..]);
         size_of::<Self>() + tables + items.sum::<usize>()
+    }
+
+    fn prefetch_tables(&self) {
+        prefetch_value(&self.streams[..]);
+        prefetch_value(&self.schedule.steps[..]);
+        prefetch_value(&self.schedule.passes[..]);
     }
 
     unsafe fn run(&self, launch: &Launch) {

@@ -56,7 +56,7 @@ pub struct Pass {
 
 pub struct Schedule {
     pub steps: Vec<Instruction>,
-    /// Runs once for each worker.
+    /// Runs once for each worker, and again as it enters a [`Grid::period`].
     pub setup: StepRange,
     /// Runs for each tile that stands alone, or else at the start of a strip.
     pub main: StepRange,

@@ -30,6 +30,9 @@ pub struct Worker<'a> {
     partials: *mut u8,
     /// The strip for which [`Worker::enter`] last ran.
     entered: Cell<Option<usize>>,
+    /// With a [period](super::grid::Grid::period), the one that the setup last ran in, and the length
+    /// of that tile.
+    set_up: Cell<Option<(usize, usize)>>,
     prefetcher: RangePrefetcher,
 }
 
@@ -51,9 +54,18 @@ impl<'a> Worker<'a> {
         let panels = scratch.wrapping_add(kernel.schedule.scratch_bytes);
         let own_partials = panels.wrapping_add(kernel.panels.as_ref().map_or(0, |it| it.bytes));
         let partials = if kernel.splits { launch.shared() } else { own_partials };
-        let (filled, entered, prefetcher) = Default::default();
-        let worker =
-            Worker { kernel, launch, scratch, panels, filled, partials, entered, prefetcher };
+        let (filled, entered, set_up, prefetcher) = Default::default();
+        let worker = Worker {
+            kernel,
+            launch,
+            scratch,
+            panels,
+            filled,
+            partials,
+            entered,
+            set_up,
+            prefetcher,
+        };
         worker.run(&kernel.schedule.setup, &kernel.grid.first(), Share::default());
         worker
     }
@@ -62,6 +74,13 @@ impl<'a> Worker<'a> {
     pub fn tile(&self, tile: usize) {
         let Interpreter { grid, schedule, .. } = self.kernel;
         let place = grid.tile(tile);
+        if let Some(period) = grid.period.filter(|_| !schedule.setup.is_empty()) {
+            let Tile { start, length } = place.elements;
+            let within = (start % period + length <= period).then_some((start / period, length));
+            if self.set_up.replace(within) != within || within.is_none() {
+                self.run(&schedule.setup, &place, Share::default());
+            }
+        }
         self.prefetch_after(place.elements, schedule.main.len());
         if !self.kernel.prefetches && self.kernel.streams.len() >= MANY_STREAMS {
             self.prefetch_now(place.elements);

@@ -165,9 +165,10 @@ pub fn erf(x: f32) -> f32 {
     (if size < 1.0 { near } else { (-scale).mul_add(rest, 1.0 - scale) }).copysign(x)
 }
 
+/// The logarithm of the normal distribution's two tails beyond `x`.
 #[inline(always)]
-pub fn normal_cdf(x: f32) -> f32 {
-    // The logarithm of twice the tail, over the distance: a minimax fit, weighted by the tail.
+pub fn log_of_normal_tails(x: f32) -> f32 {
+    // That over the distance: a minimax fit, weighted by the tail.
     const LOG_TAIL: [f32; 10] = [
         -0.79788506,
         -0.318303,
@@ -180,7 +181,13 @@ pub fn normal_cdf(x: f32) -> f32 {
         4.5934223e-7,
         -1.39185685e-8,
     ];
-    let tail = 0.5 * decay(x.abs() * polynomial(x.abs(), LOG_TAIL));
+    x.abs() * polynomial(x.abs(), LOG_TAIL)
+}
+
+/// From `x` and its [`log_of_normal_tails`].
+#[inline(always)]
+pub fn normal_cdf(x: f32, log_of_tails: f32) -> f32 {
+    let tail = 0.5 * decay(log_of_tails);
     if x > 0.0 { 1.0 - tail } else { tail }
 }
 

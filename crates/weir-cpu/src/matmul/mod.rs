@@ -285,6 +285,10 @@ impl Prepared for Matmul {
         size_of_val(self) + self.epilogue.as_ref().map_or(0, Epilogue::footprint)
     }
 
+    fn prefetch_tables(&self) {
+        self.epilogue.iter().for_each(Epilogue::prefetch_tables);
+    }
+
     unsafe fn run(&self, launch: &Launch) {
         let Matmul { ref blas, sizes: Sizes { k, .. }, .. } = *self;
         // SAFETY: the caller's promise; tasks write separate blocks.

@@ -176,7 +176,8 @@ pub unsafe fn pack_rows<T: Widen<V>, V: Vector>(
     kc: usize,
     columns: usize,
 ) {
-    const PREFETCH_ROWS: isize = 4;
+    // Short rows pass quickly, so the prefetch runs more of them ahead.
+    let ahead = (4096 / (columns * size_of::<T>()).max(1)).clamp(4, 16) as isize * from.row_stride;
     V::enabled(
         #[inline(always)]
         move || {
@@ -188,15 +189,14 @@ pub unsafe fn pack_rows<T: Widen<V>, V: Vector>(
                 unsafe {
                     for _ in 0..columns / width {
                         for lane in (0..panel_vectors::<V>()).map(|vector| vector * V::LANES) {
-                            prefetch(
-                                source.add(lane).wrapping_offset(PREFETCH_ROWS * from.row_stride),
-                            );
+                            prefetch(source.add(lane).wrapping_offset(ahead));
                             T::widen(source.add(lane)).store(out.add(lane));
                         }
                         (source, out) = (source.add(width), out.wrapping_add(to.panel_stride));
                     }
                     for lane in (0..columns % width).step_by(V::LANES) {
                         let lanes = V::LANES.min(columns % width - lane);
+                        prefetch(source.add(lane).wrapping_offset(ahead));
                         T::widen_first(source.add(lane), lanes).store(out.add(lane));
                     }
                 }

@@ -197,3 +197,15 @@ pub fn prefetch_far(address: *const u8) {
     }
     let _ = address;
 }
+
+/// Prefetches `bytes` from any address on. A line that only the last few of them reach may be left out.
+#[inline(always)]
+pub fn prefetch_bytes(start: *const u8, bytes: usize) {
+    (0..bytes).step_by(64).for_each(|at| prefetch(start.wrapping_add(at).cast_mut()));
+}
+
+/// Prefetches the memory of a value.
+#[inline(always)]
+pub fn prefetch_value<T: ?Sized>(value: &T) {
+    prefetch_bytes(std::ptr::from_ref(value).cast(), size_of_val(value));
+}
