@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import numpy as np
 import pytest
@@ -7,6 +8,8 @@ import weir.core as mx
 
 # SciPy reads this when it is first imported, and only then takes arrays other than NumPy's.
 os.environ["SCIPY_ARRAY_API"] = "1"
+# Without this, Mesa's Vulkan drivers complain on standard error, which some tests read.
+os.environ.setdefault("XDG_RUNTIME_DIR", tempfile.gettempdir())
 
 
 @pytest.fixture(params=["cpu", "gpu"])

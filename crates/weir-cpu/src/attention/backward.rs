@@ -7,6 +7,9 @@
 //!
 //! A row's *delta* is the dot product of its output and that output's cotangent, which the
 //! softmax's derivative subtracts.
+//!
+//! A weight of zero would not cancel a number that is not finite, so such numbers are left out of the
+//! products. One in a query or a key has already spoiled the scores that it is part of.
 
 use super::mask::Visible;
 use super::softmax::Real;
@@ -17,6 +20,7 @@ use crate::launch::{Launch, Needs, Prepared};
 use crate::matmul::MR;
 use crate::simd::vectorized;
 use std::ops::Range;
+use std::slice::{from_raw_parts, from_raw_parts_mut};
 use weir_ir::attention::{Attention, Backward};
 
 /// An entry's KV heads are split until there are this many tasks, of at least so many rows.
@@ -110,10 +114,29 @@ impl<E: Real> FlashBackward<E> {
         // SAFETY: the caller's promise.
         unsafe {
             sums[0].start.write_bytes(0, self.sums_bytes);
+            let bad_keys = self.keys_not_finite(kv_head, &buffers.staging);
             for tile in (split..self.op.tiles()).step_by(self.splits) {
-                self.pull_back(&QueryTile::new(kv_head, self.op.tile(tile)), buffers, sums);
+                let tile = QueryTile::new(kv_head, self.op.tile(tile));
+                self.pull_back(&tile, buffers, sums, &bad_keys);
             }
         }
+    }
+
+    /// The positions of the keys that hold a number that is not finite, in order.
+    ///
+    /// # Safety
+    /// As for [`FlashBackward::split`].
+    unsafe fn keys_not_finite(&self, kv_head: KvHead<E>, staging: &Staging) -> Vec<usize> {
+        let (Attention { k, lengths, .. }, mut found) = (&self.op.kernel, Vec::new());
+        for keys in steps(&(0..lengths.keys)) {
+            // SAFETY: the caller's promise.
+            unsafe {
+                let block = kv_head.fetch(k, &keys, lengths.head_dim, staging, |_| false);
+                let rows = rows_not_finite::<E>(block, [keys.len(), lengths.head_dim]);
+                found.extend(rows.into_iter().map(|row| keys.start + row));
+            }
+        }
+        found
     }
 
     /// Writes the gradients of a tile's queries, and adds to those of the keys and values.
@@ -125,6 +148,7 @@ impl<E: Real> FlashBackward<E> {
         tile: &QueryTile<E>,
         buffers: &BackwardBuffers,
         [key_sums, value_sums]: [Block; 2],
+        bad_keys: &[usize],
     ) {
         let (op, Attention { q, k, v, out, lengths, .. }) = (&self.op, &self.op.kernel);
         let Backward { cotangent, gradients, .. } = self.backward();
@@ -161,15 +185,13 @@ impl<E: Real> FlashBackward<E> {
             }
             let deltas = column_dots::<E>(cotangents[1], results[1], [value_dim, columns]);
             query_sums.element::<E>(0, 0).write_bytes(0, width * op.tile_rows());
+            take_rows_not_finite::<E>(queries[0], [rows, width]);
+            let bad_cotangents = take_rows_not_finite::<E>(cotangents[0], [rows, value_dim]);
             for (weights, keys) in seen {
                 let [key_sums, value_sums] =
                     [key_sums, value_sums].map(|it| it.at(keys.start, 0, E::SIZE));
-                let is_unused = |key: usize| {
-                    let mut weights = (0..rows).map(|row| *weights.element::<E>(key, row));
-                    op.kernel.mask.is_some() && weights.all(|weight| weight == E::ZERO)
-                };
-                let (values, count) =
-                    (tile.fetch(v, &keys, value_dim, staging, is_unused), keys.len());
+                let values = tile.kv_head.fetch(v, &keys, value_dim, staging, |_| false);
+                let count = keys.len();
                 op.multiply(
                     score_grads,
                     [values, cotangents[1]],
@@ -179,7 +201,11 @@ impl<E: Real> FlashBackward<E> {
                 through_softmax([weights, score_grads], [count, columns], &factors, &deltas);
                 op.multiply(value_sums, [weights, cotangents[0]], [count, rows, value_dim], true);
                 op.multiply(key_sums, [score_grads, queries[0]], [count, rows, width], true);
-                let keys = tile.fetch(k, &keys, width, staging, is_unused).transposed();
+                for (row, cotangent) in &bad_cotangents {
+                    add_where_weighted(value_sums, weights.at(0, *row, E::SIZE), count, cotangent);
+                }
+                let is_bad = |key| bad_keys.binary_search(&(keys.start + key)).is_ok();
+                let keys = tile.kv_head.fetch(k, &keys, width, staging, is_bad).transposed();
                 op.multiply(query_sums, [keys, score_grads], [width, count, columns], true);
             }
             tile.unload([queries[0], query_sums], &gradients[0], width);
@@ -221,6 +247,63 @@ impl<E: Real> FlashBackward<E> {
             unsafe { self.op.stored.store(to, sums[index], n.keys, width, std::ptr::null_mut()) };
         }
     }
+}
+
+/// # Safety
+/// The block is valid for these sizes, and its rows are contiguous.
+unsafe fn rows_not_finite<E: Real>(block: Block, [rows, width]: [usize; 2]) -> Vec<usize> {
+    vectorized(
+        #[inline(always)]
+        move || {
+            let mut found = Vec::new();
+            for row in 0..rows {
+                // SAFETY: the caller's promise.
+                let numbers = unsafe { from_raw_parts(block.element::<E>(row, 0), width) };
+                if numbers.iter().fold(false, |any, number| any | !number.finite()) {
+                    found.push(row);
+                }
+            }
+            found
+        },
+    )
+}
+
+/// Gives the rows that are not finite, and leaves zeros in their place.
+///
+/// # Safety
+/// As for [`rows_not_finite`].
+unsafe fn take_rows_not_finite<E: Real>(block: Block, sizes: [usize; 2]) -> Vec<(usize, Vec<E>)> {
+    let take = |row| {
+        // SAFETY: the caller's promise.
+        let numbers = unsafe { from_raw_parts_mut(block.element::<E>(row, 0), sizes[1]) };
+        let taken = numbers.to_vec();
+        numbers.fill(E::ZERO);
+        (row, taken)
+    };
+    // SAFETY: the caller's promise.
+    unsafe { rows_not_finite::<E>(block, sizes) }.into_iter().map(take).collect()
+}
+
+/// Adds a cotangent times each key's weight to that key's sums, unless the weight is zero.
+///
+/// # Safety
+/// Both blocks have a row for each key, and those of `sums` are contiguous and as wide as the cotangent.
+unsafe fn add_where_weighted<E: Real>(sums: Block, weights: Block, keys: usize, cotangent: &[E]) {
+    vectorized(
+        #[inline(always)]
+        move || {
+            for key in 0..keys {
+                // SAFETY: the caller's promise.
+                let (weight, sums) = unsafe {
+                    let sums = from_raw_parts_mut(sums.element::<E>(key, 0), cotangent.len());
+                    (*weights.element::<E>(key, 0), sums)
+                };
+                if weight != E::ZERO {
+                    sums.iter_mut().zip(cotangent).for_each(|(sum, x)| *sum = weight.fma(*x, *sum));
+                }
+            }
+        },
+    );
 }
 
 /// For each column, the dot product of two transposed operands.
@@ -271,8 +354,11 @@ unsafe fn through_softmax<E: Real>(
                             (lanes::<E>(weights, key, run), lanes::<E>(score_grads, key, run));
                         let (mut weights, mut score_grads) = (*to_weights, *to_score_grads);
                         for lane in 0..LANES {
-                            weights[lane] = weights[lane] * factor[lane];
-                            score_grads[lane] = (score_grads[lane] - delta[lane]) * weights[lane];
+                            let is_seen = weights[lane] != E::ZERO;
+                            let weight = weights[lane] * factor[lane];
+                            let score_grad = (score_grads[lane] - delta[lane]) * weight;
+                            weights[lane] = if is_seen { weight } else { E::ZERO };
+                            score_grads[lane] = if is_seen { score_grad } else { E::ZERO };
                         }
                         (*to_weights, *to_score_grads) = (weights, score_grads);
                     }

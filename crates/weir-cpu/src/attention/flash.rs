@@ -75,7 +75,7 @@ pub unsafe fn attend<E: Real>(kv_head: KvHead<E>, rows: Range<usize>, buffers: &
                 continue;
             }
             let is_hidden = |key| is_alone && *scores.element::<E>(key, 0) == E::HIDDEN;
-            let values = tile.fetch(v, &keys, width, staging, is_hidden);
+            let values = kv_head.fetch(v, &keys, width, staging, is_hidden);
             let (next, to) =
                 (tile.exponentiate(scores, keys.len()), sums[usize::from(so_far.is_some())]);
             op.multiply(

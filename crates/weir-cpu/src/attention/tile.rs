@@ -78,6 +78,34 @@ impl Staging {
     }
 }
 
+impl<E: Real> KvHead<'_, E> {
+    /// Keys or values as `E`: in place, unless their rows would crowd a few sets of the cache. Those
+    /// whose index `is_unused` become zeros, since a NaN would get past a weight of zero.
+    ///
+    /// # Safety
+    /// The keys are in use, are at most [`MAX_SPAN`], and `staging` is the worker's own.
+    pub unsafe fn fetch(
+        &self,
+        of: &Access,
+        keys: &Range<usize>,
+        width: usize,
+        staging: &Staging,
+        is_unused: impl Fn(usize) -> bool,
+    ) -> Block {
+        let (stored, from) = (&self.op.stored, self.keys_from(of, keys.start));
+        let mut unused = (0..keys.len()).filter(|&index| is_unused(index)).peekable();
+        if stored.widen.is_none() && from.row_stride % 256 != 0 && unused.peek().is_none() {
+            return from;
+        }
+        // SAFETY: the caller's promise. Contiguous rows need no staging.
+        unsafe {
+            stored.load(staging.fetched, from, keys.len(), width, null_mut());
+            unused.for_each(|index| staging.fetched.element::<E>(index, 0).write_bytes(0, width));
+        }
+        staging.fetched
+    }
+}
+
 /// A [`Softmax`] for each of a tile's rows.
 pub struct Softmaxes<E> {
     pub tops: [E; MAX_ROWS],
@@ -153,37 +181,11 @@ impl<'a, E: Real> QueryTile<'a, E> {
         unsafe { block::copy(E::SIZE, plain, transposed.transposed(), self.columns, width) };
     }
 
-    /// Keys or values as `E`: in place, unless their rows would crowd a few sets of the cache. Those
-    /// whose index `is_unused` become zeros, since a NaN would get past a weight of zero.
-    ///
-    /// # Safety
-    /// The keys are in use, are at most [`MAX_SPAN`], and `staging` is the worker's own.
-    pub unsafe fn fetch(
-        &self,
-        of: &Access,
-        keys: &Range<usize>,
-        width: usize,
-        staging: &Staging,
-        is_unused: impl Fn(usize) -> bool,
-    ) -> Block {
-        let (stored, from) = (&self.kv_head.op.stored, self.kv_head.keys_from(of, keys.start));
-        let mut unused = (0..keys.len()).filter(|&index| is_unused(index)).peekable();
-        if stored.widen.is_none() && from.row_stride % 256 != 0 && unused.peek().is_none() {
-            return from;
-        }
-        // SAFETY: the caller's promise. Contiguous rows need no staging.
-        unsafe {
-            stored.load(staging.fetched, from, keys.len(), width, null_mut());
-            unused.for_each(|index| staging.fetched.element::<E>(index, 0).write_bytes(0, width));
-        }
-        staging.fetched
-    }
-
     /// Writes `scores[key, row]` from the transposed queries, with all but a row's `own` keys
     /// hidden. If the mask hides them all, it reads no key and returns false instead.
     ///
     /// # Safety
-    /// As for [`QueryTile::fetch`], and `scores` has a row for each key.
+    /// As for [`KvHead::fetch`], and `scores` has a row for each key.
     pub unsafe fn score(
         &self,
         [scores, queries]: [Block; 2],
@@ -199,7 +201,7 @@ impl<'a, E: Real> QueryTile<'a, E> {
             if is_biased && !self.kv_head.find_biases(biases, self.rows.clone(), keys) {
                 return false;
             }
-            let k = self.fetch(&op.kernel.k, keys, width, staging, |_| false);
+            let k = self.kv_head.fetch(&op.kernel.k, keys, width, staging, |_| false);
             op.multiply(scores, [k, queries], [keys.len(), width, self.columns], false);
             if is_biased {
                 self.transpose([biases, transposed], keys.len());

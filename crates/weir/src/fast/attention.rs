@@ -2,6 +2,7 @@
 
 use crate::primitives::attention::Attend;
 use crate::primitives::bind_all;
+use crate::primitives::masked_product::MaskedProduct;
 use crate::{Array, DType, Result, device, ops};
 use weir_ir::attention::{FAR, Lengths, Scoring};
 use weir_ir::invalid;
@@ -76,24 +77,26 @@ fn check(q: &Array, k: &Array, v: &Array, options: &Attention) -> Result<DType> 
     Ok(dtype)
 }
 
-/// A masked score is minus infinity, even if it was NaN. A query that sees nothing gives zeros.
-fn apply_masks(mut scores: Array, scoring: Scoring, mask: Option<&Array>) -> Result<Array> {
-    let [queries, keys] = ops::matrix_shape(NAME, &scores)?;
-    let masked = Array::scalar(f64::NEG_INFINITY, scores.dtype());
-    let up_to = |diagonal: isize| ops::tri(queries, keys, diagonal, DType::Bool);
+/// Whether each query sees each key, unless all do.
+fn seen(
+    scoring: Scoring,
+    [queries, keys]: [usize; 2],
+    mask: Option<&Array>,
+) -> Result<Option<Array>> {
     let own = keys as isize - queries as isize;
-    match mask {
-        Some(mask) if mask.dtype() == DType::Bool => scores = ops::select(mask, &scores, &masked)?,
-        Some(mask) => scores = ops::select(&ops::isneginf(mask)?, &masked, &(scores + mask)?)?,
-        None => {}
-    }
+    let up_to = |diagonal: isize| ops::tri(queries, keys, own + diagonal, DType::Bool);
+    let mut parts = match mask {
+        Some(mask) if mask.dtype() == DType::Bool => vec![Ok(mask.clone())],
+        Some(mask) => vec![ops::logical_not(&ops::isneginf(mask)?)],
+        None => vec![],
+    };
     if scoring.window_right < FAR {
-        scores = ops::select(&up_to(own + scoring.window_right as isize)?, &scores, &masked)?;
+        parts.push(up_to(scoring.window_right as isize));
     }
     if scoring.window_left < FAR {
-        scores = ops::select(&up_to(own - scoring.window_left as isize)?, &masked, &scores)?;
+        parts.push(ops::logical_not(&up_to(-(scoring.window_left as isize))?));
     }
-    Ok(scores)
+    parts.into_iter().reduce(|a, b| ops::logical_and(&a?, &b?)).transpose()
 }
 
 fn weights(scores: Array, sinks: Option<&Array>) -> Result<Array> {
@@ -112,10 +115,28 @@ pub(crate) fn composed(scoring: Scoring, inputs: &[Array]) -> Result<Array> {
     let (heads, queries, kv_heads) = (q.shape()[1], q.shape()[2], k.shape()[1]);
     let by_kv_head = |a: &Array| ops::splice(a, 1..3, &[kv_heads, heads / kv_heads * queries]);
     let by_head = |a: &Array| ops::splice(a, 1..3, &[heads, queries]);
-    let scaled = (ops::widen(q)? * f64::from_bits(scoring.scale))?;
-    let scores = by_head(&ops::matmul(&by_kv_head(&scaled)?, &ops::matrix_transpose(k)?)?)?;
-    let weights = weights(apply_masks(scores, scoring, mask)?, sinks)?;
-    ops::astype(&by_head(&ops::matmul(&by_kv_head(&weights)?, v)?)?, q.dtype())
+    let scaled = by_kv_head(&(ops::widen(q)? * f64::from_bits(scoring.scale))?)?;
+    let (k, v) = (&ops::widen(k)?, &ops::widen(v)?);
+    let out = match seen(scoring, [queries, k.shape()[2]], mask)? {
+        None => {
+            let scores = by_head(&ops::matmul(&scaled, &ops::matrix_transpose(k)?)?)?;
+            ops::matmul(&by_kv_head(&weights(scores, sinks)?)?, v)?
+        }
+        Some(seen) => {
+            let shape = Lengths::of(q.shape(), k.shape(), v.shape()).scores_shape();
+            let pairs = by_kv_head(&ops::broadcast_to(&seen, &shape)?)?;
+            let mut scores = by_head(&MaskedProduct::Scores.of(&scaled, k, &pairs)?)?;
+            if let Some(mask) = mask.filter(|mask| mask.dtype() != DType::Bool) {
+                scores = (scores + mask)?;
+            }
+            // What is hidden may be a NaN, among the scores and again among the weights.
+            let hide =
+                |a: &Array, with: f64| ops::select(&seen, a, &Array::scalar(with, a.dtype()));
+            let weights = hide(&weights(hide(&scores, f64::NEG_INFINITY)?, sinks)?, 0.0)?;
+            MaskedProduct::Weighted.of(&by_kv_head(&weights)?, v, &pairs)?
+        }
+    };
+    ops::astype(&by_head(&out)?, q.dtype())
 }
 
 fn has_kernel(q: &Array, k: &Array, v: &Array) -> bool {

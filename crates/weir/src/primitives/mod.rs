@@ -16,6 +16,7 @@ pub(crate) mod fourier;
 pub(crate) mod gamma;
 pub(crate) mod gather;
 pub(crate) mod gather_matmul;
+pub(crate) mod masked_product;
 pub(crate) mod matmul;
 pub(crate) mod moments;
 pub(crate) mod norm;
