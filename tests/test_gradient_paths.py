@@ -59,6 +59,18 @@ def test_numpy_raises_where_it_would_cut_the_derivative(function):
         mx.grad(lambda w: w.sum() + function(w).sum())(mx.ones(2))
 
 
+@pytest.mark.parametrize("equal", [np.array_equal, np.array_equiv])
+def test_numpy_takes_no_error_for_a_difference(equal):
+    def twice_if_equal(w):
+        return w.sum() * (1 + equal([w], [w]))
+
+    assert mx.grad(twice_if_equal)(mx.array(3.0)).item() == 2
+    with pytest.raises(BaseException, match="compile"):
+        mx.compile(twice_if_equal)(mx.array(3.0))
+    with pytest.raises(BaseException, match="Index 7"):
+        twice_if_equal(mx.arange(3)[mx.array(7)])
+
+
 def test_numpy_gives_its_own_arrays_for_what_is_not_tracked():
     a = mx.array([1.0, 4.0])
 

@@ -7,6 +7,7 @@ does on any buffer.
 
 import dis
 import functools
+import inspect
 import sys
 import traceback
 from collections.abc import Callable
@@ -33,6 +34,7 @@ _REDUCTIONS = {"add": "sum", "maximum": "max", "minimum": "min", "multiply": "pr
 _C_FUNCTIONS = {"concatenate", "inner", "vdot", "where"}
 # These answer False if a conversion raises.
 _CATCH_ALL = {np.array_equal, np.array_equiv}
+_CATCH_ALL_CODE = {inspect.unwrap(function).__code__ for function in _CATCH_ALL}
 _NAMESPACES = {"numpy": _native, "numpy.linalg": linalg, "numpy.fft": fft}
 
 
@@ -101,10 +103,29 @@ def check_read() -> None:
     # The hooks below check what NumPy makes of the values.
     if any(module == __name__ or module.startswith("numpy.testing") for module in modules):
         return
+    # A bool has no derivative to lose.
+    if frames[0].f_code in _CATCH_ALL_CODE:
+        return
     if modules[0].startswith(("numpy.", "scipy.sparse.")):
         raise _cut_by(f"A conversion in {modules[0]}")
     if culprit := _computation_at(frames[0].f_code, frames[0].f_lasti):
         raise _cut_by(culprit)
+
+
+class ReadError(BaseException):
+    """A read failed where NumPy would take any `Exception` to mean that two arrays differ."""
+
+
+def _view_or_read_error(a: array) -> memoryview:
+    try:
+        return memoryview(a)  # type: ignore[arg-type]
+    except Exception as error:
+        raise ReadError(str(error)) from error
+
+
+def guard_for_reader() -> Callable[[array], memoryview] | None:
+    """How to read for a caller that would drop an error. NumPy has no hook for arrays in a list."""
+    return _view_or_read_error if sys._getframe(1).f_code in _CATCH_ALL_CODE else None
 
 
 def _as_numpy(value: Any) -> Any:

@@ -280,7 +280,11 @@ impl PyArray {
         let options = PyDict::new(slf.py());
         options.set_item("dtype", dtype)?;
         let convert = if copy == Some(true) { "array" } else { "asarray" };
-        let view = PyMemoryView::from(slf)?;
+        let guard = slf.py().import("weir.core._numpy")?.call_method0("guard_for_reader")?;
+        let view = match guard.is_none() {
+            true => PyMemoryView::from(slf)?.into_any(),
+            false => guard.call1((slf,))?,
+        };
         slf.py().import("numpy")?.call_method(convert, (view,), Some(&options))
     }
 }
