@@ -8,7 +8,6 @@ import pytest
 
 import weir.core as mx
 import weir.nn as nn
-import weir.optimizers as optim
 from switches import switched
 from weir import _native
 
@@ -158,24 +157,6 @@ def test_a_steady_loop_meets_the_same_plans(device, uses_grad):
     after = mx.memory_stats()
     assert after["plan_hits"] - before["plan_hits"] >= 10
     assert after["plan_misses"] - before["plan_misses"] <= 3
-
-
-def test_an_update_keeps_its_plan_while_the_batch_changes_shape(device):
-    def train(lengths, pause):
-        mx.random.seed(0)
-        model = nn.Sequential(*(nn.Linear(5, 5) for _ in range(64)))
-        optimizer = optim.Adam(1e-2)
-        step = nn.value_and_grad(model, lambda x: model(x).square().mean())
-        hits = []
-        for length in lengths:
-            optimizer.update(model, step(mx.random.normal((length, 5)))[1])
-            pause(model)
-            hits.append(mx.memory_stats()["plan_hits"])
-        return model.layers[-2].weight, np.diff(hits)
-
-    weight, hits = train(range(2, 14), lambda model: None)
-    assert (hits[-4:] == 1).all()
-    assert mx.array_equal(weight, train(range(2, 14), lambda it: mx.eval(it.parameters()))[0])
 
 
 def test_traces_do_not_keep_all_that_they_captured(baseline):

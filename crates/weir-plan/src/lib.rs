@@ -36,6 +36,7 @@ pub use layout::Offset;
 pub use memory::FreeRanges;
 pub use plan::{Addresses, IMPORTED_SLOTS, Location, Placed, Plan};
 
+use foldhash::HashMap;
 use memory::rematerialize::{self, Candidate};
 use std::fmt::Display;
 use weir_ir::Target;
@@ -49,13 +50,13 @@ pub type Printer<'a> = &'a mut dyn FnMut(&str, &dyn Display);
 /// If that would take more than `budget` bytes, values are dropped and computed again.
 pub fn plan(graph: &Graph, target: &Target, budget: usize) -> (Vec<Kernel>, Plan) {
     let guarded = guard::run(graph);
-    let graph = &guarded.graph;
+    let (graph, old_values) = (&guarded.graph, &guarded.old_values);
     let order: Vec<NodeId> = (0..graph.nodes.len() as NodeId).collect();
-    let (mut kernels, mut plan) = run_passes(graph, &order, target, &mut |_, _| {});
+    let (mut kernels, mut plan) = run_passes(graph, &order, old_values, target, &mut |_, _| {});
     let free_demand = plan.demand;
     if free_demand > budget {
         let plain = Candidate { graph: graph.clone(), order, kernels, plan };
-        Candidate { kernels, plan, .. } = fit(plain, target, budget);
+        Candidate { kernels, plan, .. } = fit(plain, old_values, target, budget);
     }
     (kernels, guarded.restore(Plan { free_demand, planned_budget: budget, ..plan }))
 }
@@ -63,17 +64,24 @@ pub fn plan(graph: &Graph, target: &Target, budget: usize) -> (Vec<Kernel>, Plan
 /// Prints the graph, and then what each pass makes of it on the way to its [`plan`].
 pub fn explain(graph: &Graph, target: &Target, budget: usize, print: Printer) {
     print("graph", graph);
-    let graph = &guard::run(graph).graph;
+    let guard::Guarded { ref graph, ref old_values, .. } = guard::run(graph);
     let order: Vec<NodeId> = (0..graph.nodes.len() as NodeId).collect();
-    let (kernels, plan) = run_passes(graph, &order, target, &mut |_, _| {});
-    let chosen = fit(Candidate { graph: graph.clone(), order, kernels, plan }, target, budget);
+    let (kernels, plan) = run_passes(graph, &order, old_values, target, &mut |_, _| {});
+    let chosen =
+        fit(Candidate { graph: graph.clone(), order, kernels, plan }, old_values, target, budget);
     print("guard", graph);
-    run_passes(&chosen.graph, &chosen.order, target, print);
+    run_passes(&chosen.graph, &chosen.order, old_values, target, print);
 }
 
-fn fit(plain: Candidate, target: &Target, budget: usize) -> Candidate {
-    let planner =
-        |graph: &Graph, order: &[NodeId]| run_passes(graph, order, target, &mut |_, _| {});
+fn fit(
+    plain: Candidate,
+    old_values: &HashMap<NodeId, NodeId>,
+    target: &Target,
+    budget: usize,
+) -> Candidate {
+    let planner = |graph: &Graph, order: &[NodeId]| {
+        run_passes(graph, order, old_values, target, &mut |_, _| {})
+    };
     rematerialize::fit(plain, budget, &planner)
 }
 
@@ -81,6 +89,7 @@ fn fit(plain: Candidate, target: &Target, budget: usize) -> Candidate {
 fn run_passes(
     recorded: &Graph,
     order: &[NodeId],
+    old_values: &HashMap<NodeId, NodeId>,
     target: &Target,
     print: Printer,
 ) -> (Vec<Kernel>, Plan) {
@@ -103,7 +112,10 @@ fn run_passes(
     fuse::attach_epilogues(&mut program, target);
     print("epilogue", &program);
 
-    let donated = memory::donate(program);
+    let origin = |node: NodeId| simplified.origins[node as usize];
+    let donated = memory::donate(program, |result, node| {
+        old_values.get(&origin(result)) == Some(&origin(node))
+    });
     print("donate", &donated);
 
     let (kernels, mut plan) = memory::place(donated, target);

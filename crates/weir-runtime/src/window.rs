@@ -24,6 +24,9 @@ const TRANSFORM_FACTOR: usize = 8;
 const EARLY_CUTS: usize = 16;
 const EARLY_CUT_NODES: usize = 128;
 
+/// An emptied window keeps room for this many nodes.
+const KEPT_CAPACITY: usize = 1 << 15;
+
 struct Window {
     /// Each with the number of ops that it counts as. A call's results share those of its body.
     nodes: Vec<(Weak<Node>, usize)>,
@@ -45,6 +48,8 @@ struct Window {
     /// cut at the same op of its body each time, and its windows share one plan.
     anchor: u64,
     early_cuts: usize,
+    /// Whether the last cut came just before an update of many arrays.
+    starts_with_update: bool,
 }
 
 static WINDOW: Mutex<Window> = Mutex::new(Window {
@@ -60,6 +65,7 @@ static WINDOW: Mutex<Window> = Mutex::new(Window {
     history: 0,
     anchor: 0,
     early_cuts: 0,
+    starts_with_update: false,
 });
 static CUT_IS_DUE: AtomicBool = AtomicBool::new(false);
 static SHAPES_DRIFT: AtomicBool = AtomicBool::new(false);
@@ -88,11 +94,20 @@ pub(crate) fn set_mode(mode: Mode) {
 }
 
 /// Where a transform begins, a loop's last step has ended and its old state is dropped. That is the
-/// best place for a cut, so a smaller window is due there.
+/// best place for a cut, so a smaller window is due there. So is an update that was cut from its own
+/// step: joined to the next, it would make that step's long plan differ from the one after a read.
 pub(crate) fn note_step_boundary() {
-    if MODE.get() == Mode::Plain && WINDOW.lock().ops_since_read >= PENDING_NODES.get() / 4 {
-        CUT_IS_DUE.store(true, Relaxed);
+    if MODE.get() == Mode::Plain {
+        let window = &mut *WINDOW.lock();
+        let is_update = std::mem::take(&mut window.starts_with_update);
+        if window.ops_since_read >= if is_update { 1 } else { PENDING_NODES.get() / 4 } {
+            CUT_IS_DUE.store(true, Relaxed);
+        }
     }
+}
+
+pub(crate) fn note_cut_before_update() {
+    WINDOW.lock().starts_with_update = true;
 }
 
 /// A thread is about to hold all cuts back. Its loop may record nothing else.
@@ -220,8 +235,9 @@ pub(crate) fn take_all() -> Vec<Weak<Node>> {
     CUT_IS_DUE.store(false, Relaxed);
     (window.older, window.older_ops, window.ops_since_read) = (0, 0, 0);
     (window.anchor, window.reads_before_sweep) = (window.history, 0);
-    let mut nodes: Vec<_> =
-        std::mem::take(&mut window.nodes).into_iter().map(|(node, _)| node).collect();
+    window.starts_with_update = false;
+    let mut nodes: Vec<_> = window.nodes.drain(..).map(|(node, _)| node).collect();
+    window.nodes.shrink_to(KEPT_CAPACITY);
     if all_pending_bytes() > FLOOR.load(Relaxed).saturating_add(PENDING_BYTES.get() / 2) {
         nodes.extend(
             window
@@ -255,6 +271,7 @@ fn holds_memory(node: &Node) -> bool {
 /// that reads leave pending are counted apart, and make a cut due at a quarter of the bound.
 pub(crate) fn note_read(has_waited: bool) {
     let window = &mut *WINDOW.lock();
+    window.starts_with_update = false;
     window.early_cuts = if has_waited { EARLY_CUTS } else { 0 };
     let bound = PENDING_NODES.get();
     window.reads_before_sweep = window.reads_before_sweep.saturating_sub(1);

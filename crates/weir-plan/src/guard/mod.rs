@@ -22,6 +22,8 @@ use weir_ir::{DType, Guard, Prim, Shape};
 /// The graph that the later passes work on. Its ids are its own.
 pub(crate) struct Guarded {
     pub graph: Graph,
+    /// The old value of each update that is not taken back from a log.
+    pub old_values: HashMap<NodeId, NodeId>,
     /// For each node, the recorded one that it stands for.
     origins: Vec<NodeId>,
     flow: FaultFlow,
@@ -42,11 +44,12 @@ struct Guarding<'a> {
 
 pub(crate) fn run(recorded: &Graph) -> Guarded {
     let flow = FaultFlow::of(recorded);
-    let (imports, checks, flags, logs) = Default::default();
+    let (imports, old_values, checks, flags, logs) = Default::default();
     // With room for a few flags, the nodes are seldom moved.
     let room = recorded.nodes.len() + 16;
     let (graph, origins) = (Graph { nodes: Vec::with_capacity(room) }, Vec::with_capacity(room));
-    let (out, ids) = (Guarded { graph, origins, flow, imports }, vec![0; recorded.nodes.len()]);
+    let (out, ids) =
+        (Guarded { graph, old_values, origins, flow, imports }, vec![0; recorded.nodes.len()]);
     let mut pass = Guarding { recorded, out, ids, checks, flags, last_flag: None, logs };
 
     // An update goes right behind its new value, so that the two fuse and only one is stored.
@@ -169,6 +172,7 @@ impl Guarding<'_> {
         };
         let source = NodeSource::Op { prim, inputs, scalar_count: 0 };
         self.ids[id as usize] = self.push(Node { source, ..node.clone() }, id);
+        self.out.old_values.insert(self.ids[id as usize], old);
     }
 
     /// The node that says whether any source of a set has failed.

@@ -6,6 +6,7 @@
 //! donation: `fuse/emit.rs` lists the pairs of buffers that are safe, in `Step::in_place`.
 
 use super::Slot;
+use crate::graph::NodeId;
 use crate::layout::BufferId;
 use crate::plan::Location;
 use crate::program::{Buffer, BufferOrigin, Program, Step};
@@ -22,8 +23,17 @@ pub(crate) struct Donated {
     pub(super) is_elided: Vec<bool>,
 }
 
-pub(crate) fn donate(program: Program) -> Donated {
-    let Program { buffers, steps, .. } = &program;
+/// `replaces(result, node)` says whether a result is an update of that node. It then takes that memory
+/// if it can, so that a variable keeps its address from step to step: CUDA graphs keep their arguments,
+/// and no weight moves into a gradient's block, where it would split a free range for good.
+pub(crate) fn donate(program: Program, replaces: impl Fn(NodeId, NodeId) -> bool) -> Donated {
+    let Program { buffers, steps, results, .. } = &program;
+    let mut result_in = vec![None; buffers.len()];
+    results.iter().for_each(|(node, view)| result_in[view.buffer] = Some(*node));
+    let is_old_value = |read: BufferId, written: BufferId| {
+        matches!(buffers[read].origin, BufferOrigin::Input { .. })
+            && result_in[written].is_some_and(|result| replaces(result, buffers[read].node))
+    };
     let mut last_use = vec![0; buffers.len()];
     for (index, step) in steps.iter().enumerate() {
         step.reads.iter().chain(&step.writes).for_each(|&buffer| last_use[buffer] = index);
@@ -50,7 +60,7 @@ pub(crate) fn donate(program: Program) -> Donated {
                     && can_donate(buffers, step, read, written)
             });
             // An input's memory is there anyway, and it is first among the slots.
-            let donor = donors.min_by_key(|&read| slot_of[read]);
+            let donor = donors.min_by_key(|&read| (!is_old_value(read, written), slot_of[read]));
             let slot = donor.and_then(|donor| slot_of[donor]).unwrap_or_else(|| {
                 slots.push(Slot::new(&buffers[written], index, Location::None));
                 slots.len() - 1

@@ -38,3 +38,16 @@ fn a_lookup_that_only_decides_a_failure_still_runs() {
         assert_eq!(plan.fault_flow.may_fail(result), is_checked);
     }
 }
+
+#[test]
+fn an_update_takes_the_memory_of_its_own_old_value() {
+    let mut graph = Graph::default();
+    let [gradient, weight, velocity] = [(); 3].map(|()| graph.input(&MATRIX, true));
+    let faster = graph.sub(velocity, gradient);
+    let moved = graph.sub(weight, faster);
+    let updates = [[weight, moved], [velocity, faster]]
+        .map(|inputs| graph.op(Prim::Update { is_partial: false }, &inputs, &MATRIX));
+    let (_, plan) = graph.keeping(&updates);
+    let place = |update| plan.results.iter().find(|it| it.node == update).unwrap().buffer;
+    assert_eq!(updates.map(place), [crate::Location::Input(1), crate::Location::Input(2)]);
+}

@@ -5,6 +5,7 @@ use super::{Engine, janitor};
 use crate::graph::census;
 use crate::launch::{Launch, Provenance, Reservation, bug, result_views};
 use crate::memory::Allocator;
+use crate::plan_cache::{CachedPlan, Planned};
 use crate::profile;
 use std::sync::Arc;
 use weir_ir::Result;
@@ -14,7 +15,11 @@ impl Engine {
     /// Makes the partition's launch, and settles its live-out nodes. No kernel runs yet.
     ///
     /// `None` if it does not fit and there is something to evict.
-    pub(super) fn dispatch(&mut self, partition: &Partition) -> Result<Option<Arc<Launch>>> {
+    pub(super) fn dispatch(
+        &mut self,
+        partition: &Partition,
+        planned: Option<Planned>,
+    ) -> Result<Option<Arc<Launch>>> {
         let Partition { device, ref key, ref members, ref scalars, ref inputs, .. } = *partition;
         let allocator = Allocator::of(device)?;
         self.queues.retire(device)?;
@@ -23,8 +28,11 @@ impl Engine {
         // Evicting comes before a search for a leaner plan.
         let can_evict = self.evictable.has_any(device);
         let planned_budget = if can_evict { usize::MAX } else { budget };
-        let (cached, program) =
-            self.plans.get(key, device, planned_budget, site, || partition.graph())?;
+        let plan = || match planned.filter(|(cached, _)| cached.plan.suits(planned_budget)) {
+            Some(planned) => Ok(planned),
+            None => CachedPlan::new(partition.graph()?, device, planned_budget),
+        };
+        let (cached, program) = self.plans.get(key, device, planned_budget, site, plan)?;
         let plan = &cached.plan;
 
         let in_flight = |(node, bytes): (NodeId, usize)| {

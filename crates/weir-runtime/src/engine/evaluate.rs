@@ -3,13 +3,14 @@
 use super::partition::Next;
 use super::{Engine, free_pending_memory, undo};
 use crate::device::Device;
-use crate::graph::{Action, Node, NodeKind, NodeState, Owner, Value};
+use crate::graph::{Action, LOOKAHEAD, Node, NodeKind, NodeState, Owner, Value};
 use crate::launch::{Launch, Outcome, Progress, Verdict};
 use crate::profile::sites::Site;
 use crate::profile::{self, Activity};
 use crate::{engine, window};
 use smallvec::smallvec;
-use std::collections::VecDeque;
+use std::cmp::Ordering;
+use std::collections::{BinaryHeap, VecDeque};
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 use weir_ir::{Error, Result, invalid};
@@ -20,28 +21,68 @@ const MIN_STRANDED_BYTES: usize = 4096;
 
 /// Work that goes on over several time slices.
 #[derive(Default)]
-struct Evaluation {
+pub(super) struct Evaluation {
     /// Pending nodes, in the order of recording.
     waiting: VecDeque<Arc<Node>>,
     /// A launch with kernels still to be queued.
     current: Option<Arc<Launch>>,
+    /// See [`Engine::start_partition`].
+    may_put_off: bool,
 }
 
+/// A node with its id, by which it is ordered without a look at the node.
+struct ById(u64, Arc<Node>);
+
+impl ById {
+    fn new(node: Arc<Node>) -> ById {
+        ById(node.id, node)
+    }
+}
+
+impl Ord for ById {
+    fn cmp(&self, other: &ById) -> Ordering {
+        self.0.cmp(&other.0)
+    }
+}
+
+impl PartialOrd for ById {
+    fn partial_cmp(&self, other: &ById) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl PartialEq for ById {
+    fn eq(&self, other: &ById) -> bool {
+        self.0 == other.0
+    }
+}
+
+impl Eq for ById {}
+
 impl Evaluation {
-    /// Finds the pending ancestors of the wanted nodes among `roots`. Returns whether pending work
-    /// outside them shares an intermediate with them: a value without a handle.
-    fn collect(&mut self, engine: &mut Engine, roots: impl Iterator<Item = Arc<Node>>) -> bool {
+    pub fn of_launch(current: Option<Arc<Launch>>) -> Evaluation {
+        Evaluation { current, ..Evaluation::default() }
+    }
+
+    pub fn collect_cut(&mut self, engine: &mut Engine, nodes: &[Weak<Node>]) {
+        self.collect(engine, alive(nodes));
+    }
+
+    /// Finds the pending ancestors of the wanted nodes among `roots`. It goes from the newest to the
+    /// oldest, which is their order in memory too. Each is marked with the count of its readers.
+    fn collect(&mut self, engine: &mut Engine, roots: impl Iterator<Item = Arc<Node>>) {
         self.waiting.clear();
         let epoch = engine.next_epoch();
-        let (mut found, mut unvisited) = (Vec::with_capacity(128), Vec::with_capacity(64));
+        let (mut found, mut unvisited) = (Vec::with_capacity(128), BinaryHeap::with_capacity(32));
         for root in roots.filter(|root| root.is_wanted() && root.is_pending()) {
             if root.mark(epoch).is_none() {
                 root.set_mark(epoch, 0);
-                unvisited.push(root);
+                unvisited.push(ById::new(root));
             }
         }
         let mut groups = foldhash::HashSet::default();
-        while let Some(node) = unvisited.pop() {
+        while let Some(ById(id, node)) = unvisited.pop() {
+            Node::prefetch(Arc::as_ptr(&node).wrapping_sub(LOOKAHEAD));
             if let NodeState::Pending(work) = &mut *node.state.lock() {
                 match &work.owner {
                     Some(owner) if owner.is_gone() => {
@@ -53,7 +94,7 @@ impl Evaluation {
                             members.filter(|it| it.is_pending() && it.mark(epoch).is_none())
                         {
                             member.set_mark(epoch, 0);
-                            unvisited.push(member);
+                            unvisited.push(ById::new(member));
                         }
                     }
                     _ => {}
@@ -63,34 +104,38 @@ impl Evaluation {
                     input.set_mark(epoch, readers.unwrap_or(0) + 1);
                     // What was evicted is computed only when its reader is next.
                     if readers.is_none() && input.is_pending() && !input.was_evicted() {
-                        unvisited.push(input.clone());
+                        unvisited.push(ById::new(input.clone()));
                     }
                 }
                 if let Action::Tuple(tuple) = &work.action {
                     for result in tuple.results.iter().filter_map(Weak::upgrade) {
                         if result.mark(epoch).is_none() {
                             result.set_mark(epoch, 0);
-                            unvisited.push(result);
+                            unvisited.push(ById::new(result));
                         }
                     }
                 }
             }
-            found.push(node);
+            found.push(ById(id, node));
         }
-        let is_stranded = |node: &Arc<Node>| {
-            let readers = node.mark(epoch).unwrap_or(0) as usize;
+        found.reverse();
+        found.sort();
+        self.waiting = found.into_iter().map(|ById(_, node)| node).collect();
+    }
+
+    /// Whether pending work outside what was just collected shares an intermediate with it: a value
+    /// without a handle.
+    fn strands(&self, engine: &Engine) -> bool {
+        self.waiting.iter().any(|node| {
+            let readers = node.mark(engine.epoch).unwrap_or(0) as usize;
             Arc::strong_count(node) > readers + 1
                 && !node.is_user_referenced()
                 && node.bytes() >= MIN_STRANDED_BYTES
-        };
-        let strands = found.iter().any(is_stranded);
-        found.sort_unstable_by_key(|node| node.id);
-        self.waiting = found.into();
-        strands
+        })
     }
 
     /// Goes on until all is queued.
-    fn step(&mut self, engine: &mut Engine, deadline: Instant) -> Result<Progress> {
+    pub fn step(&mut self, engine: &mut Engine, deadline: Instant) -> Result<Progress> {
         loop {
             if let Some(launch) = &self.current {
                 match launch.advance(&mut engine.queues, deadline)? {
@@ -98,7 +143,7 @@ impl Evaluation {
                     progress => return Ok(progress),
                 }
             }
-            match engine.start_partition(&mut self.waiting)? {
+            match engine.start_partition(&mut self.waiting, self.may_put_off)? {
                 Next::Nothing => return Ok(Progress::Done),
                 Next::Advance(launch) => self.current = Some(launch),
                 Next::Again if Instant::now() >= deadline => return Ok(Progress::Paused),
@@ -132,11 +177,24 @@ impl Evaluation {
     }
 }
 
+fn alive(nodes: &[Weak<Node>]) -> impl Iterator<Item = Arc<Node>> {
+    nodes.iter().enumerate().filter_map(|(index, node)| {
+        nodes.get(index + 2 * LOOKAHEAD).inspect(|later| Node::prefetch(later.as_ptr()));
+        node.upgrade()
+    })
+}
+
 pub(crate) fn start_unasked(nodes: &[Weak<Node>]) -> Result<()> {
-    let (mut evaluation, mut nodes) = (Evaluation::default(), Some(nodes));
+    start_cut(nodes, false)
+}
+
+/// See [`Engine::start_partition`].
+pub(super) fn start_cut(nodes: &[Weak<Node>], may_put_off: bool) -> Result<()> {
+    let mut evaluation = Evaluation { may_put_off, ..Evaluation::default() };
+    let mut nodes = Some(nodes);
     engine::drive(|engine, deadline| {
         if let Some(nodes) = nodes.take() {
-            evaluation.collect(engine, nodes.iter().filter_map(Weak::upgrade));
+            evaluation.collect_cut(engine, nodes);
         }
         evaluation.step(engine, deadline)
     })
@@ -188,14 +246,13 @@ fn try_to_compute(values: &[&Value], finished: bool, may_widen: bool) -> Result<
     let mut attempt = |may_widen: bool, has_others: &mut bool| {
         is_collected = false;
         engine::drive(|engine, deadline| {
-            // A loss that is read after the update would otherwise store every activation.
-            if !std::mem::replace(&mut is_collected, true)
-                && evaluation.collect(engine, roots())
-                && may_widen
-            {
-                let others = window::take_all();
-                evaluation.collect(engine, roots().chain(others.iter().filter_map(Weak::upgrade)));
-                *has_others = true;
+            if !std::mem::replace(&mut is_collected, true) {
+                evaluation.collect(engine, roots());
+                // A loss that is read after the update would otherwise store every activation.
+                if may_widen && evaluation.strands(engine) {
+                    evaluation.collect(engine, roots().chain(alive(&window::take_all())));
+                    *has_others = true;
+                }
             }
             evaluation.see_through(engine, values, finished, deadline)
         })

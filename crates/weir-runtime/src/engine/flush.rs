@@ -1,6 +1,7 @@
 //! Runs the window without being asked for a value.
 
-use super::{start_unasked, undo};
+use super::evaluate::start_cut;
+use super::{ahead, undo};
 use crate::device::Device;
 use crate::graph::Node;
 use crate::memory::pending_bytes;
@@ -29,7 +30,11 @@ impl Stretch {
     /// For an update of many arrays, where a cut would store the new values beside the old.
     pub fn uncut() -> Result<Stretch> {
         window::note_uncut_stretch();
-        flush_if_due().map(|()| Stretch::uncut_from_here())
+        if window::is_due() {
+            cut(true)?;
+            window::note_cut_before_update();
+        }
+        Ok(Stretch::uncut_from_here())
     }
 
     /// The same, without even a cut at its start.
@@ -57,17 +62,24 @@ impl Drop for Stretch {
 
 #[inline]
 pub(crate) fn flush_if_due() -> Result<()> {
-    if !window::is_due() {
+    if window::is_due() { cut(false) } else { Ok(()) }
+}
+
+#[inline(never)]
+fn cut(is_before_update: bool) -> Result<()> {
+    let mut nodes = window::take_all();
+    if !is_before_update && ahead::put_off(&mut nodes) {
+        window::note_flush();
         return Ok(());
     }
     // Refused work waits for whoever reads it, and need not fail this unrelated op. A second
     // refusal means that the program is building on it, and that the window would grow.
-    let nodes = window::take_all();
-    let outcome = match flush(&nodes) {
+    let may_put_off = is_before_update && !LAST_FLUSH_WAS_REFUSED.load(Relaxed);
+    let outcome = match flush(&nodes, may_put_off) {
         Err(Error::OutOfMemory(_)) if !LAST_FLUSH_WAS_REFUSED.swap(true, Relaxed) => return Ok(()),
         Err(refusal @ Error::OutOfMemory(_)) => match undo::run_or_undo(&nodes)? {
             None => Err(refusal),
-            Some(verdict) if verdict.is_fine() => flush(&nodes),
+            Some(verdict) if verdict.is_fine() => flush(&nodes, false),
             // The next read that follows from an undone update raises the error.
             Some(_) => Ok(()),
         },
@@ -77,8 +89,8 @@ pub(crate) fn flush_if_due() -> Result<()> {
 }
 
 /// Starts those of the window's nodes that are pending and can be observed.
-fn flush(nodes: &[Weak<Node>]) -> Result<()> {
-    let outcome = start_unasked(nodes);
+fn flush(nodes: &[Weak<Node>], may_put_off: bool) -> Result<()> {
+    let outcome = start_cut(nodes, may_put_off);
     window::note_flush();
     outcome
 }
@@ -92,6 +104,6 @@ pub(crate) fn free_pending_memory() -> Result<()> {
     if Device::ALL.into_iter().all(|device| pending_bytes(device) == 0) {
         return Ok(());
     }
-    flush(&window::take_all())
+    flush(&window::take_all(), false)
         .or_else(|error| if let Error::OutOfMemory(_) = error { Ok(()) } else { Err(error) })
 }

@@ -1,9 +1,10 @@
 //! Takes pending nodes through the stages: [`evaluate`] finds those that a read or a [`flush`] needs,
 //! [`partition`] splits them into launches, [`liveness`] finds what each must store and may
-//! overwrite, and [`dispatch`] plans, allocates and binds it.
+//! overwrite, and [`dispatch`] plans, allocates and binds it. [`ahead`] plans on another thread.
 //!
 //! This file has the one lock under which that happens, and the loop that waits without holding it.
 
+mod ahead;
 mod dispatch;
 mod evaluate;
 mod evict;
@@ -50,6 +51,7 @@ pub(crate) struct Engine {
     pub queues: Queues,
     pub plans: PlanCache,
     evictable: evict::Evictable,
+    ahead: Option<ahead::Ahead>,
     /// Tells this walk's marks on nodes from those of earlier ones.
     epoch: u64,
     is_shut_down: bool,
@@ -97,13 +99,17 @@ pub(crate) fn drive(
 ) -> Result<()> {
     // It outlives the slices, so a long kernel stops only when this returns.
     let mut attendance = None;
+    let mut arrears = ahead::Arrears::default();
     let mut run_slice = || {
         let deadline = Instant::now() + SLICE;
         loop {
             let progress = {
                 let engine = &mut *lock();
                 engine.end_loans()?;
-                step(engine, deadline)?
+                match engine.catch_up(&mut arrears, deadline) {
+                    Progress::Done => step(engine, deadline)?,
+                    progress => progress,
+                }
             };
             let timeout = || deadline.saturating_duration_since(Instant::now());
             let has_ended = match progress {
@@ -158,7 +164,9 @@ fn watch_for_forks() {
         static HELD: RefCell<Option<MutexGuard<'static, Engine>>> = const { RefCell::new(None) };
     }
     extern "C" fn before() {
-        HELD.set(Some(lock()));
+        let mut engine = lock();
+        engine.ahead.iter_mut().for_each(ahead::Ahead::wait);
+        HELD.set(Some(engine));
     }
     extern "C" fn in_parent() {
         HELD.take();

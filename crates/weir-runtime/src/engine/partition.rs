@@ -4,7 +4,7 @@ use super::load::load;
 use super::{Engine, evict};
 use crate::config::bounds;
 use crate::device::Device;
-use crate::graph::{Action, Body, Node, NodeKind, NodeState, TupleOp, Work};
+use crate::graph::{Action, Body, LOOKAHEAD, Node, NodeKind, NodeState, TupleOp, Work};
 use crate::launch::{Input, Launch};
 use crate::plan_cache::PlanKey;
 use smallvec::SmallVec;
@@ -82,9 +82,15 @@ enum Obstacle {
 
 impl Engine {
     /// Takes nodes from the front of `waiting`, and settles those that outlive their partition.
-    pub fn start_partition(&mut self, waiting: &mut VecDeque<Arc<Node>>) -> Result<Next> {
+    /// If it `may_put_off` the last partition, that may be [planned ahead](super::ahead) instead.
+    pub fn start_partition(
+        &mut self,
+        waiting: &mut VecDeque<Arc<Node>>,
+        may_put_off: bool,
+    ) -> Result<Next> {
         let mut partition: Option<Partition> = None;
         while let Some(node) = waiting.pop_front() {
+            waiting.get(LOOKAHEAD).inspect(|later| Node::prefetch(Arc::as_ptr(later)));
             // A tuple has brought its results in with it.
             if partition.as_ref().is_some_and(|partition| node.mark(partition.epoch).is_some()) {
                 continue;
@@ -123,7 +129,11 @@ impl Engine {
         }
         let Some(mut partition) = partition else { return Ok(Next::Nothing) };
         partition.find_lifetimes(waiting.is_empty())?;
-        if let Some(launch) = self.dispatch(&partition)? {
+        if may_put_off && waiting.is_empty() {
+            let Some(back) = self.plan_ahead(partition)? else { return Ok(Next::Nothing) };
+            partition = back;
+        }
+        if let Some(launch) = self.dispatch(&partition, None)? {
             return Ok(Next::Advance(launch));
         }
         partition.put_back(waiting);
@@ -134,7 +144,7 @@ impl Engine {
 
 impl Partition {
     fn new(device: Device, epoch: u64, op_count: usize) -> Partition {
-        let capacity = (2 * op_count).min(4096);
+        let capacity = (2 * op_count).min(4096).max(op_count.min(MAX_NODES) / 8 * 9);
         Partition {
             device,
             key: PlanKey::with_capacity(capacity),
@@ -317,6 +327,9 @@ impl Partition {
 impl Drop for Partition {
     /// Readers go first, so that each node is freed where it lies, and none by a walk.
     fn drop(&mut self) {
-        while self.members.pop().is_some() {}
+        while self.members.pop().is_some() {
+            let later = self.members.iter().nth_back(LOOKAHEAD);
+            later.inspect(|later| Node::prefetch(Arc::as_ptr(&later.node)));
+        }
     }
 }

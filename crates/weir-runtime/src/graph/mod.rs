@@ -10,7 +10,7 @@ mod value;
 pub use census::memory_holders;
 pub use dot::to_dot;
 pub use node::Loader;
-pub(crate) use node::{Action, Node, NodeKind, NodeState, Tuple, TupleOp, Work};
+pub(crate) use node::{Action, LOOKAHEAD, Node, NodeKind, NodeState, Tuple, TupleOp, Work};
 pub(crate) use subgraph::{Body, BodyOp, BodyValue};
 pub(crate) use update::Owner;
 pub use update::Variable;

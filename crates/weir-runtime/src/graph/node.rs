@@ -18,6 +18,9 @@ pub trait Loader: Send + Sync {
     fn load(&self, out: &mut [u8]) -> Result<()>;
 }
 
+/// A long step's nodes do not fit in cache, so a walk prefetches the one that is this far ahead.
+pub(crate) const LOOKAHEAD: usize = 8;
+
 static NEXT_ID: AtomicU64 = AtomicU64::new(1);
 
 pub(crate) struct Node {
@@ -151,6 +154,16 @@ impl Node {
         }
     }
 
+    /// With the counts of its `Arc`, which lie before it. Any address will do.
+    #[inline(always)]
+    pub fn prefetch(node: *const Node) {
+        let counts = size_of::<[usize; 2]>();
+        weir_cpu::prefetch_bytes(
+            node.cast::<u8>().wrapping_sub(counts),
+            counts + size_of::<Node>(),
+        );
+    }
+
     pub fn next_id() -> u64 {
         NEXT_ID.load(Ordering::Relaxed)
     }
@@ -272,6 +285,12 @@ impl Node {
             self.was_evicted.store(true, Ordering::Relaxed);
             *state = NodeState::Pending(*recipe);
         }
+    }
+
+    /// If not, no launch has yet decided that its inputs are private. A walk locks a node's state
+    /// after marking it, so under that lock this is exact.
+    pub fn was_walked(&self) -> bool {
+        self.mark.0.load(Ordering::Relaxed) != 0
     }
 
     // Only the holder of the engine's lock uses marks.

@@ -121,7 +121,10 @@ impl Value {
                 action: Action::Prim(Prim::Slice { steps }, starts),
                 inputs,
                 ..
-            }) if steps.iter().all(|&step| step == 1) && starts.iter().all(|&at| at == 0) => {
+            }) if steps.iter().all(|&step| step == 1)
+                && starts.iter().all(|&at| at == 0)
+                && !self.0.was_walked() =>
+            {
                 inputs[0].clone()
             }
             _ => return None,
@@ -129,6 +132,20 @@ impl Value {
         let mut lengths = self.shape().iter().zip(&whole.shape).enumerate();
         let is_prefix = lengths.all(|(index, (part, all))| index == axis || part == all);
         is_prefix.then(|| Value::another_of(whole))
+    }
+
+    /// The array that `axes` transpose to this one, if that is how it was just recorded.
+    pub fn before_transpose(&self, axes: &[usize]) -> Option<Value> {
+        match &*self.0.state.lock() {
+            NodeState::Pending(Work {
+                action: Action::Prim(Prim::Transpose { axes: own }, _),
+                inputs,
+                ..
+            }) if own[..] == *axes && inputs[0].is_pending() && !self.0.was_walked() => {
+                Some(Value::another_of(inputs[0].clone()))
+            }
+            _ => None,
+        }
     }
 
     /// Whether it depends on an op that can fail, and has not been read since.

@@ -9,7 +9,7 @@ use std::cell::UnsafeCell;
 use std::mem::MaybeUninit;
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicPtr};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 
 /// Sizes are rounded up to a multiple of this, which is also their alignment.
 const GRAIN: usize = 16;
@@ -19,6 +19,35 @@ const SLAB_BYTES: usize = 16 << 10;
 const SLABS: usize = 1024;
 /// Slabs are numbered from 1, so that a heap of zeros is empty and takes no room in the library.
 const NONE: u16 = 0;
+
+/// How far ahead of a slab's next block its memory is prefetched.
+const PREFETCH_DISTANCE: usize = 2048;
+
+/// The thread that keeps out, or 0. It has cache lines of its own, which stay shared.
+#[repr(align(128))]
+struct Outsider(AtomicUsize);
+
+static OUTSIDER: Outsider = Outsider(AtomicUsize::new(0));
+
+fn this_thread() -> usize {
+    // SAFETY: it takes nothing, and cannot fail.
+    unsafe { libc::pthread_self() as usize }
+}
+
+/// Runs `work` with the system's allocator alone, for one thread at a time. Two busy threads would
+/// pass the slabs' lock between their cores at every block.
+pub(crate) fn keep_out<T>(work: impl FnOnce() -> T) -> T {
+    OUTSIDER.0.store(this_thread(), Relaxed);
+    let result = work();
+    OUTSIDER.0.store(0, Relaxed);
+    result
+}
+
+#[inline]
+fn keeps_out() -> bool {
+    let outsider = OUTSIDER.0.load(Relaxed);
+    outsider != 0 && outsider == this_thread()
+}
 
 /// For a program's `#[global_allocator]`.
 #[repr(C, align(64))]
@@ -107,6 +136,7 @@ impl Slabs {
         if block.is_null() {
             block = memory.wrapping_add(usize::from(id - 1) * SLAB_BYTES + usize::from(slab.top));
             slab.top += slab.size;
+            weir_cpu::prefetch_bytes(block.wrapping_add(PREFETCH_DISTANCE), size);
         } else {
             // SAFETY: `give_back` wrote an address there.
             slab.freed = unsafe { *block.cast() };
@@ -191,7 +221,7 @@ unsafe impl GlobalAlloc for Heap {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         let take =
             |slabs: &mut Slabs| slabs.take(self.memory(), layout.size().next_multiple_of(GRAIN));
-        let own = if is_small(layout) { self.with_slabs(take) } else { None };
+        let own = if is_small(layout) && !keeps_out() { self.with_slabs(take) } else { None };
         // SAFETY: the size is not zero, as the caller promises.
         own.unwrap_or_else(|| unsafe { System.alloc(layout) })
     }

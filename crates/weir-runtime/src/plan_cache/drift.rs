@@ -1,7 +1,8 @@
 //! Notices a loop whose shapes change from step to step, and that waits for its plans.
 //!
 //! An optimizer's update is most of a training step's nodes, and has the parameters' shapes whatever
-//! the batch's. So while shapes drift the window is cut before it, and it keeps its plan.
+//! the batch's. So while shapes drift the window is cut before it, and it keeps its plan. The
+//! rest of the step is planned in the background; see `engine/ahead.rs`.
 
 use crate::device::Device;
 use crate::window;
@@ -45,6 +46,15 @@ impl Drift {
         }
         self.recent.rotate_right(1);
         self.recent[0] = new;
+    }
+
+    pub fn concerns(&self, nodes: usize) -> bool {
+        self.launches_left > 0 && nodes >= MIN_NODES
+    }
+
+    pub fn forget(&mut self) {
+        *self = Drift::default();
+        window::note_drifting_shapes(false);
     }
 
     pub fn note_launch(&mut self) {

@@ -49,7 +49,49 @@ pub(crate) struct CachedPlan {
     pub profiled: Mutex<Option<Profiled>>,
 }
 
+/// A new plan, and its program.
+pub(crate) type Planned = (CachedPlan, Box<dyn Program>);
+
 impl CachedPlan {
+    /// Plans a graph and prepares its kernels. This needs no lock of the engine's.
+    pub fn new(
+        (graph, origins): (Graph, Vec<u32>),
+        device: Device,
+        budget: usize,
+    ) -> Result<Planned> {
+        let backend = device.backend()?;
+        let target = &backend.info().target;
+        let (kernels, plan) = weir_plan::plan(&graph, target, budget);
+        if DEBUG.get() >= 2 {
+            weir_plan::explain(&graph, target, budget, &mut |pass, made| {
+                eprint!("== {pass}\n{made}")
+            });
+        }
+        if DEBUG.get() >= 1 {
+            let (nodes, bytes) = (graph.nodes.len(), plan.bytes());
+            eprintln!("A plan for {nodes} nodes on the {device} takes {bytes} bytes:");
+            kernels.iter().for_each(|kernel| eprintln!("  {kernel}"));
+        }
+        let splitter = Mutex::new(Splitter::new(&kernels, backend));
+        let program = backend.prepare_concurrent(kernels, &plan.overlaps)?;
+        if plan.was_searched_for() {
+            // Memory is short, and the other candidates took megabytes.
+            weir_cpu::trim_heap();
+        }
+        let (in_cache, profiled) = (Mutex::new(None), Mutex::new(None));
+        let cached = CachedPlan {
+            target,
+            graph,
+            origins,
+            plan,
+            budget,
+            splitter,
+            program: in_cache,
+            profiled,
+        };
+        Ok((cached, program))
+    }
+
     fn take_program(&self) -> Option<Box<dyn Program>> {
         self.program.lock().take()
     }
@@ -93,15 +135,26 @@ pub(crate) struct PlanCache {
 }
 
 impl PlanCache {
+    /// Whether a graph of this many nodes is likely to be one of many that differ in shapes alone.
+    pub fn is_drifting(&self, key: &PlanKey, device: Device, nodes: usize) -> bool {
+        self.drift.concerns(nodes)
+            && !self.entries.contains_key(&self.entries.hasher().hash_one((key, device)))
+    }
+
+    /// Until shapes are seen to drift again.
+    pub fn forget_drift(&mut self) {
+        self.drift.forget();
+    }
+
     /// A plan that takes at most `budget` bytes if it can, and a program that is the caller's alone.
-    /// Only a miss asks for the graph, and a profile charges it to `site`.
+    /// Only a miss calls `plan`, and a profile charges it to `site`.
     pub fn get(
         &mut self,
         key: &PlanKey,
         device: Device,
         budget: usize,
         site: Option<Site>,
-        graph: impl FnOnce() -> Result<(Graph, Vec<u32>)>,
+        plan: impl FnOnce() -> Result<Planned>,
     ) -> Result<(Arc<CachedPlan>, Box<dyn Program>)> {
         let hash = self.entries.hasher().hash_one((key, device));
         self.uses += 1;
@@ -121,41 +174,14 @@ impl PlanCache {
         }
         MISSES.fetch_add(1, Relaxed);
         let _planning = profile::begin(|| Activity::Plan(site));
-        let (graph, origins) = graph()?;
-        let target = &device.backend()?.info().target;
-        let (kernels, plan) = weir_plan::plan(&graph, target, budget);
-        if DEBUG.get() >= 2 {
-            weir_plan::explain(&graph, target, budget, &mut |pass, made| {
-                eprint!("== {pass}\n{made}")
-            });
-        }
-        if DEBUG.get() >= 1 {
-            let (nodes, bytes) = (graph.nodes.len(), plan.bytes());
-            eprintln!("A plan for {nodes} nodes on the {device} takes {bytes} bytes:");
-            kernels.iter().for_each(|kernel| eprintln!("  {kernel}"));
-        }
-        let splitter = Splitter::new(&kernels, device.backend()?);
+        let (cached, program) = plan()?;
         // Gradients that outlive a launch cannot take the activations' memory.
-        if plan.bytes() <= budget / 2 {
-            self.drift.note_miss(&graph, device, splitter.total_work());
-        }
-        let program = device.backend()?.prepare_concurrent(kernels, &plan.overlaps)?;
-        if plan.was_searched_for() {
-            // Memory is short, and the other candidates took megabytes.
-            weir_cpu::trim_heap();
+        if cached.plan.bytes() <= budget / 2 {
+            self.drift.note_miss(&cached.graph, device, cached.splitter.lock().total_work());
         }
         let (key, key_bytes) = key.to_keep();
-        let own_bytes = size_of_val(&graph.nodes[..]) + key_bytes + plan.footprint();
-        let cached = Arc::new(CachedPlan {
-            target,
-            graph,
-            origins,
-            plan,
-            budget,
-            splitter: Mutex::new(splitter),
-            program: Mutex::new(None),
-            profiled: Mutex::new(None),
-        });
+        let own_bytes = size_of_val(&cached.graph.nodes[..]) + key_bytes + cached.plan.footprint();
+        let cached = Arc::new(cached);
         let has_repeated = self.remembered.remove(&hash);
         let last_use = self.uses;
         let entry = Entry {

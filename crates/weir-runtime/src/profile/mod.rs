@@ -79,6 +79,10 @@ static IS_ON: AtomicBool = AtomicBool::new(false);
 /// Taken after the engine's lock, and before any other.
 static RECORDER: Mutex<Option<Recorder>> = Mutex::new(None);
 
+pub(crate) fn is_on() -> bool {
+    IS_ON.load(Relaxed)
+}
+
 #[inline]
 fn with<T>(action: impl FnOnce(&mut Recorder) -> T) -> Option<T> {
     IS_ON.load(Relaxed).then(|| RECORDER.lock().as_mut().map(action)).flatten()

@@ -265,6 +265,11 @@ pub(super) fn sweep_backwards(
         {
             continue;
         }
+        if let (Some(slot), Some(cotangent)) = (entry.input_slots[0], untransposed(&entry, &given))
+        {
+            known[slot].add(fit(&cotangent, &entry.inputs[0], gives_floats)?)?;
+            continue;
+        }
         for ((cotangent, slot), input) in pull_through(&entry, &given, &is_transpose)?
             .into_iter()
             .zip(&entry.input_slots)
@@ -276,6 +281,14 @@ pub(super) fn sweep_backwards(
         }
     }
     Ok(())
+}
+
+/// For a transpose whose cotangent is the same transpose of some array, that array. A weight's is so
+/// in every linear layer. An outer tape would have to see the op that this spares.
+fn untransposed(entry: &Entry, cotangents: &[Option<Array>]) -> Option<Array> {
+    let (Op::Primitive(op), [Some(cotangent)]) = (&entry.op, cotangents) else { return None };
+    let axes = op.rearrangement().filter(|axes| !axes.is_empty() && !running::is_recording())?;
+    cotangent.0.before_transpose(axes).map(Array)
 }
 
 fn swaps_last_axes(axes: &[usize]) -> bool {

@@ -10,6 +10,9 @@ use weir_ir::kernel::{Access, Addend, Arg, MatMul};
 use weir_ir::shape::{element_count, is_contiguous};
 use weir_ir::{DType, Result, Shape, Strides};
 
+/// The significant bits of a count that [`Gemm::rounded`] keeps.
+const ROUNDED_BITS: u32 = 3;
+
 /// What limits the library's choice of an algorithm.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Choice {
@@ -95,6 +98,27 @@ impl Gemm {
         let Choice::AsFor { rows, .. } = self.choice else { return Gemm { a, b, ..self } };
         let [a, out] = [a, self.out].map(|it| MatrixLayout::new(rows, it.stored_columns, false));
         Gemm { batch: 1, a, b, out, ..self }
+    }
+
+    /// A stand-in whose count of examples is rounded up, if that changes it. They are the rows of the
+    /// result, or in a weight's gradient those of both operands. Batches of many lengths then share a
+    /// few of the library's kernels, each of which is slow to load.
+    pub fn rounded(self) -> Option<Gemm> {
+        let round = |it: MatrixLayout| {
+            let unit = 1 << (it.stored_rows.max(1).ilog2() + 1).saturating_sub(ROUNDED_BITS);
+            MatrixLayout { stored_rows: it.stored_rows.next_multiple_of(unit), ..it }.packed()
+        };
+        let exact @ Gemm { a, b, out, .. } = self.stand_in();
+        let rounded = match self.choice {
+            Choice::Unsplit { .. } if !a.transposed => {
+                Gemm { a: round(a), out: round(out), ..exact }
+            }
+            Choice::Fastest if a.transposed && !b.transposed => {
+                Gemm { a: round(a), b: round(b), ..exact }
+            }
+            _ => exact,
+        };
+        (rounded != exact).then_some(rounded)
     }
 
     /// One with the same layouts that fills any device.
