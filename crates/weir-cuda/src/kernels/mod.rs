@@ -95,6 +95,7 @@ impl File {
                 include_str!("attention/masks.cu"),
                 include_str!("attention/forward.cu"),
                 include_str!("attention/backward.cu"),
+                include_str!("attention/mend.cu"),
                 include_str!("attention/pipeline.cuh"),
                 include_str!("attention/pipelined.cu"),
                 include_str!("attention/float64.cu"),

@@ -47,7 +47,7 @@ fn attend(case: &mut Case, lengths: Lengths, dtype: DType, mask: Option<DType>) 
 pub fn attention(suite: &mut Suite) {
     let kinds = [
         (BF16, 64, None),
-        (F16, 40, Some(Bool)),
+        (F16, 24, Some(Bool)),
         (F32, 20, Some(F32)),
         (F32, 256, None),
         (BF16, 256, None),

@@ -25,8 +25,18 @@ struct alignas(16) RowStatistics {
 template <class T> struct Gradients {
     Heads<T> cotangent, q, k, v, sinks;
     Heads<RowStatistics> statistics;
+    // See `mend.cu`. Nobody clears it, since a false alarm changes no result.
+    u32* alarm;
+    static constexpr u32 RAISED = 0x6d656e64;
 
-    INLINE Gradients(Args& in) : cotangent(in), q(in), k(in), v(in), sinks(in), statistics(in) {}
+    INLINE Gradients(Args& in)
+        : cotangent(in), q(in), k(in), v(in), sinks(in), statistics(in), alarm(in.address<u32>()) {}
+
+    template <int N> INLINE void check_finite(Fragment<N>& sums) const {
+        f32 zeros[2] = {};
+        sums.each([&](f32& sum, int i, int) { zeros[i] = fmaf(sum, 0, zeros[i]); });
+        if (zeros[0] + zeros[1] != 0) *alarm = RAISED;
+    }
 };
 
 // A thread's share of the dot product of two rows of E. Four lanes take 16 bytes each in turn, and
@@ -83,6 +93,7 @@ template <class T, Mask MASK, int D, int ROWS> struct QueryGradient {
     }
 
     INLINE void store(Span pass) {
+        g.check_finite(sums);
         UNROLL for (int i = 0; i < 2; ++i) {
             const f32 largest = softmax.largest[i], total = quad_sum(softmax.total[i]);
             const f32 inverse = normalizer(total);
@@ -255,6 +266,8 @@ template <class T, Mask MASK, int D, int E, bool DK, bool DV> struct KeyGradient
     }
 
     INLINE void store(const Gradients<T>& g) {
+        if (DK) g.check_finite(k_sums);
+        if (DV) g.check_finite(v_sums);
         UNROLL for (int i = 0; i < 2; ++i) {
             const int position = key + k_sums.row(i);
             const bool exists = position < a.keys;

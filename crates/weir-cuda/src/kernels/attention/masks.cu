@@ -1,4 +1,4 @@
-// Looks through a mask before attention runs, so that its empty parts are skipped. Both kernels go
+// Looks through a mask before attention runs, so that its empty parts are skipped. The kernels go
 // over the mask's own rows, which are `[batch, heads, queries]` with 1 where it is broadcast.
 
 template <class M> struct MaskRows {
@@ -20,6 +20,34 @@ template <class M> INLINE void find_spans(Args in) {
     const MaskRows<M> m(in);
     const Span span = span_of_mask<false>(m.row(blockIdx.x), m.mask.last_stride, m.keys);
     if (threadIdx.x == 0) m.spans[blockIdx.x] = span;
+}
+
+// The same for short rows, which would leave a block idle. A thread has one, and its warp reads them in turn.
+template <class M> INLINE void find_short_spans(Args in) {
+    const MaskRows<M> m(in);
+    const i64 count = in.next(), number = thread_number();
+    if (number - lane() >= count) return;
+    const u64 own = (u64)m.row(min(number, count - 1));
+    Span span;
+    int seen_keys = 0;
+    for (int first = 0; first < m.keys; first += WARP) {
+        const int key = first + lane();
+        M given[WARP];
+        UNROLL for (u32 r = 0; r < WARP; ++r)
+            given[r] = pointer<M>(shuffle(own, r, WARP))[min(key, m.keys - 1) * m.mask.last_stride];
+        u32 seen = 0;
+        UNROLL for (u32 r = 0; r < WARP; ++r) {
+            const bool is_seen = key < m.keys && !hides(given[r]);
+            const u32 bits = __ballot_sync(ALL_LANES, is_seen);
+            seen = lane() == r ? bits : seen;
+            if constexpr (!same<M, bool>)
+                span.has_numbers |= __any_sync(ALL_LANES, is_seen && widen(given[r]) != 0) && lane() == r;
+        }
+        if (seen != 0) span.include({first + __ffs(seen) - 1, first + 32 - __clz(seen)});
+        seen_keys += __popc(seen);
+    }
+    span.set_holes_and_origin(seen_keys);
+    if (number < count) m.spans[number] = span;
 }
 
 // For the rows of each pair, marks the keys that any sees, and sets the origins.

@@ -85,6 +85,9 @@ struct alignas(16) Span {
         has_holes |= other.has_holes, has_numbers |= other.has_numbers;
     }
 
+    // For a row of a mask that lets so many keys be seen.
+    INLINE void set_holes_and_origin(int seen) { has_holes = seen < end - first, origin = end > 0 ? first : 0; }
+
     // Includes the spans of all the threads of a warp, or else of a block's x.
     template <bool WARP_ONLY> INLINE void include_all() {
         first = reduce<fold::Min, WARP_ONLY>(first), end = reduce<fold::Max, WARP_ONLY>(end);
@@ -121,8 +124,7 @@ template <bool WARP_ONLY, class M> INLINE Span span_of_mask(const M* row, i64 st
         count += __popc(seen);
     }
     span.template include_all<WARP_ONLY>();
-    span.has_holes = Span::reduce<fold::Sum, WARP_ONLY>(count) < span.end - span.first;
-    span.origin = span.end > 0 ? span.first : 0;
+    span.set_holes_and_origin(Span::reduce<fold::Sum, WARP_ONLY>(count));
     return span;
 }
 

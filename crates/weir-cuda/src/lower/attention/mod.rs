@@ -8,7 +8,7 @@ use crate::driver::abilities::Abilities;
 use crate::kernels::{Body, File, Source, type_name};
 use crate::lower::arguments::Arguments;
 use weir_ir::DType;
-use weir_ir::attention::{Attention, Backward, Lengths};
+use weir_ir::attention::{Attention, Backward, FAR, Lengths};
 use weir_ir::kernel::{Access, Arg};
 use weir_ir::shape::contiguous_strides;
 
@@ -19,8 +19,8 @@ const STATIC_SHARED_BYTES: usize = 1024;
 /// Up to this many keys, every warp can look through a pair's one row of the mask in less time than
 /// a launch takes.
 const MAX_KEYS_IN_PASSING: usize = 2048;
-/// How many threads of FlashAttention a multiprocessor is to hold, which bounds their registers.
-const RESIDENT_THREADS: u32 = 256;
+/// Up to this many keys, a warp finds the spans of 32 rows of a mask.
+const MAX_KEYS_OF_SHORT_SPANS: usize = 128;
 /// The warps of a block of split-KV, and of float64.
 const WARPS: usize = 4;
 
@@ -69,6 +69,16 @@ impl Widths {
         self.dims[0] + self.dims[1] <= 256
     }
 
+    /// Whether a tile is so little work that blocks mostly wait for memory, unless many run at once.
+    fn is_slim(self) -> bool {
+        self.uses_tensor_cores() && self.dims[0] + self.dims[1] <= 64
+    }
+
+    /// How many threads of FlashAttention a multiprocessor is to hold, which bounds their registers.
+    fn resident_threads(self) -> u32 {
+        if self.is_slim() { 512 } else { 256 }
+    }
+
     /// Whether each launch for the keys finds dk, and dv.
     fn dk_and_dv(self) -> &'static [[bool; 2]] {
         if self.is_narrow() { &[[true, true]] } else { &[[true, false], [false, true]] }
@@ -99,7 +109,9 @@ impl Widths {
 
     /// The largest that leaves a thread's sums in registers, and fits in shared memory.
     fn tiling(self, pass: AttentionPass) -> Tiling {
-        let streamed = if self.dtype != DType::F32 && self.is_narrow() { 64 } else { 32 };
+        let spares_registers = self.is_slim() && pass != AttentionPass::Forward;
+        let is_long = self.dtype != DType::F32 && self.is_narrow() && !spares_registers;
+        let streamed = if is_long { 64 } else { 32 };
         let mut tiling = Tiling { warps: 4, streamed };
         let narrowest = if self.uses_tensor_cores() { 16 } else { 8 };
         while !self.fits(self.shared_bytes(pass, tiling))
@@ -144,12 +156,18 @@ fn add_records(arguments: &mut Arguments, records: Option<(Arg, [usize; 4])>) {
 }
 
 /// What the constructor of `Gradients` reads.
-fn add_gradients(arguments: &mut Arguments, it: &Attention, backward: &Backward, statistics: Arg) {
+fn add_gradients(
+    arguments: &mut Arguments,
+    it: &Attention,
+    backward: &Backward,
+    [statistics, alarm]: [Arg; 2],
+) {
     let Lengths { batch, heads, queries, value_dim, .. } = it.lengths;
     for access in [&backward.cotangent].into_iter().chain(&backward.gradients) {
         add_heads(arguments, access, value_dim);
     }
     add_records(arguments, Some((statistics, [batch, heads, queries, 1])));
+    arguments.arg(alarm);
 }
 
 /// What the launches for one attention share.
@@ -179,14 +197,19 @@ impl AttentionCall<'_> {
         (Grid { blocks: [pairs * blocks, 1], threads: [32 * warps, 1] }, arguments)
     }
 
-    fn instance(&self, name: &str, rest: std::fmt::Arguments) -> String {
+    /// The templates' `T` and `MASK`.
+    fn types(&self) -> String {
         let mask = match &self.it.mask {
             None => "None",
             Some(mask) if mask.dtype == DType::Bool => "Bools",
             Some(_) => "Numbers",
         };
-        let Widths { dtype, dims: [d, e], .. } = self.widths;
-        format!("{name}<{}, Mask::{mask}, {d}, {e}, {rest}>", type_name(dtype))
+        format!("{}, Mask::{mask}", type_name(self.widths.dtype))
+    }
+
+    fn instance(&self, name: &str, rest: std::fmt::Arguments) -> String {
+        let [d, e] = self.widths.dims;
+        format!("{name}<{}, {d}, {e}, {rest}>", self.types())
     }
 }
 
@@ -248,14 +271,28 @@ impl Lowering<'_> {
         add_heads(&mut arguments, mask, 0);
         arguments.arg(spans).arg(it.used_keys).size(queries).size(heads);
         let element = type_name(mask.dtype);
-        let threads = (keys * mask.dtype.size() / 64).next_power_of_two().clamp(32, Grid::BLOCK);
-        let grid = Grid { blocks: [count, 1], threads: [threads, 1] };
-        self.template(File::Attention, format!("find_spans<{element}>"), grid, arguments.clone());
+        if keys <= MAX_KEYS_OF_SHORT_SPANS {
+            let (instance, mut arguments) =
+                (format!("find_short_spans<{element}>"), arguments.clone());
+            arguments.size(count);
+            self.template(File::Attention, instance, Grid::line(count), arguments);
+        } else {
+            let threads =
+                (keys * mask.dtype.size() / 64).next_power_of_two().clamp(32, Grid::BLOCK);
+            let grid = Grid { blocks: [count, 1], threads: [threads, 1] };
+            self.template(
+                File::Attention,
+                format!("find_spans<{element}>"),
+                grid,
+                arguments.clone(),
+            );
+        }
         let used = (rows > 1).then(|| {
             let used = self.temporary(batch * kv_heads * keys);
-            let blocks = rows.max(keys).div_ceil(Grid::BLOCK);
+            let threads = rows.max(keys).next_power_of_two().clamp(32, Grid::BLOCK);
+            let blocks = rows.max(keys).div_ceil(threads);
             arguments.arg(used).size(keys).size(rows).divisor(blocks);
-            let grid = Grid::line(batch * kv_heads * blocks * Grid::BLOCK);
+            let grid = Grid { blocks: [batch * kv_heads * blocks, 1], threads: [threads, 1] };
             self.template(File::Attention, format!("share_origins<{element}>"), grid, arguments);
             (used, [batch, kv_heads, 1, keys])
         });
@@ -273,7 +310,7 @@ impl Lowering<'_> {
         let rest = format_args!("{streamed}, {}, {warps}", widths.segment());
         let body = Body::Template(File::Attention, call.instance("flash_attention", rest));
         let bytes = widths.shared_bytes(AttentionPass::Forward, tiling);
-        self.launch_bounded((body, RESIDENT_THREADS, bytes), grid, arguments);
+        self.launch_bounded((body, widths.resident_threads(), bytes), grid, arguments);
     }
 
     fn split_kv(&mut self, call @ &AttentionCall { it, widths, .. }: &AttentionCall) {
@@ -307,25 +344,45 @@ impl Lowering<'_> {
         call @ &AttentionCall { it, widths, .. }: &AttentionCall,
         backward: &Backward,
     ) {
+        let Lengths { batch, heads, queries, .. } = it.lengths;
+        let records =
+            [batch * heads * queries * RECORD_BYTES, 4].map(|bytes| self.temporary(bytes));
+        if widths.uses_wgmma() && backward.mask_gradient.is_none() {
+            self.pipelined_gradients(call, backward, records);
+        } else {
+            self.flash_attention_gradients(call, backward, records);
+        }
+        if it.mask.is_some() || it.scoring.window_left.min(it.scoring.window_right) < FAR {
+            let blocks = 2 * self.abilities.multiprocessors;
+            let (mut grid, mut arguments) =
+                call.grid(blocks.div_ceil(call.pairs()), Grid::BLOCK / 32);
+            grid.blocks[0] = blocks;
+            add_gradients(&mut arguments, it, backward, records);
+            let instance = format!("mend_attention_gradients<{}>", call.types());
+            self.template(File::Attention, instance, grid, arguments);
+        }
+    }
+
+    fn flash_attention_gradients(
+        &mut self,
+        call @ &AttentionCall { it, widths, .. }: &AttentionCall,
+        backward: &Backward,
+        records: [Arg; 2],
+    ) {
         let Lengths { batch, heads, queries, keys, .. } = it.lengths;
-        let statistics = self.temporary(batch * heads * queries * RECORD_BYTES);
-        match &backward.mask_gradient {
-            // The kernel skips the tiles that no query sees.
-            Some(to) => self.fill_with_zeros(to.address, batch * heads * queries * keys, to.dtype),
-            None if widths.uses_wgmma() => {
-                return self.pipelined_gradients(call, backward, statistics);
-            }
-            None => {}
+        // The kernel skips the tiles that no query sees.
+        if let Some(to) = &backward.mask_gradient {
+            self.fill_with_zeros(to.address, batch * heads * queries * keys, to.dtype);
         }
         let mut launch = |pass, name, kept: usize, results: &str| {
             let tiling @ Tiling { warps, streamed } = widths.tiling(pass);
             let (grid, mut arguments) = call.grid(kept.div_ceil(16 * warps), warps);
-            add_gradients(&mut arguments, it, backward, statistics);
+            add_gradients(&mut arguments, it, backward, records);
             backward.mask_gradient.iter().for_each(|to| _ = arguments.arg(to.address));
             let instance = call.instance(name, format_args!("{streamed}, {warps}{results}"));
             let (body, bytes) =
                 (Body::Template(File::Attention, instance), widths.shared_bytes(pass, tiling));
-            self.launch_bounded((body, RESIDENT_THREADS, bytes), grid, arguments);
+            self.launch_bounded((body, widths.resident_threads(), bytes), grid, arguments);
         };
         launch(AttentionPass::Dq, "flash_attention_dq", it.lengths.rows(), "");
         for [dk, dv] in widths.dk_and_dv() {

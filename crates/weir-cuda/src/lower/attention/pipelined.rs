@@ -79,12 +79,11 @@ impl Lowering<'_> {
         &mut self,
         call: &AttentionCall,
         backward: &Backward,
-        statistics: Arg,
+        records: [Arg; 2],
     ) {
         let AttentionCall { it, widths, .. } = *call;
         let [d, e] = widths.dims;
-        let gradients =
-            |arguments: &mut Arguments| add_gradients(arguments, it, backward, statistics);
+        let gradients = |arguments: &mut Arguments| add_gradients(arguments, it, backward, records);
         let taken = self.job_counters(call, &[it.lengths.rows(), it.lengths.keys]);
 
         // Two products of 128 columns leave no registers for wide heads, or for a mask.
