@@ -300,3 +300,24 @@ def test_values_for_each_image_and_channel_change_inside_a_tile(device, rng, sha
             mx.eval(actual)
         for ours, expected in zip(actual, results(np, x, scale, shift), strict=True):
             np.testing.assert_array_equal(ours, expected)
+
+
+def test_large_columns_of_16_bit_floats_sum_as_their_float32_copy_does(device, rng):
+    x = mx.array(rng.standard_normal((33_001, 72)), mx.bfloat16)
+    copy = x.astype(mx.float32)
+    mx.eval(copy)
+
+    def statistics(a):
+        centered = a - a.sum(0) / len(a)
+        return centered, mx.square(centered).sum(0)
+
+    got, expected = statistics(x.astype(mx.float32)), statistics(copy)
+    assert all(map(mx.array_equal, got, expected))
+    np.testing.assert_allclose(got[1], len(x) * np.array(copy, np.float64).var(0), rtol=1e-5)
+
+
+def test_a_long_row_of_short_keys_is_sorted_stably(device, rng):
+    keys = rng.integers(-3000, 3000, 40_001, dtype=np.int16)
+    np.testing.assert_array_equal(mx.argsort(mx.array(keys)), np.argsort(keys, kind="stable"))
+    counts = mx.zeros((6000, 4)).at[mx.array(keys + 3000)].add(1)
+    np.testing.assert_array_equal(counts[:, 3], np.bincount(keys + 3000, minlength=6000))

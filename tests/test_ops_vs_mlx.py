@@ -69,8 +69,10 @@ def check(expression, dtype=None):
     got = outcome(library("weir"), expression, dtype)
     if isinstance(want, Exception):
         assert isinstance(got, type(want)), f"{dtype}: MLX raises {want!r}"
+    elif isinstance(got, Exception):
+        got.add_note(f"for {dtype or 'the expression'}, which MLX takes")
+        raise got
     else:
-        assert not isinstance(got, Exception), f"{dtype}: {got!r}"
         assert_same(got, want, f"{dtype or 'result'}")
 
 

@@ -11,7 +11,8 @@ pub const ANY_STRIDE: isize = 2;
 /// All that a fused kernel's code depends on.
 ///
 /// Its arguments are [`Size::ALL`], a divisor for each dimension, and then for each operand its
-/// address or value and those strides that are [`ANY_STRIDE`].
+/// address or value and those strides that are [`ANY_STRIDE`]. If it masks no lanes, a last one says
+/// whether its blocks go backwards.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct FusedSource {
     /// Its lengths and addresses are 0. Its strides are 0, 1 or [`ANY_STRIDE`]. If it masks no lanes,
@@ -32,16 +33,17 @@ impl FusedSource {
     pub fn statements(&self) -> String {
         let (traversal, next_arg) = (self.nest.traversal, divisor_arg(self.nest.fused.dims.len()));
         let index = if self.has_64_bit_offsets { "i64" } else { "i32" };
-        let body = weir_gpu::render(
-            &self.nest,
-            &mut Cuda {
-                traversal,
-                next_arg,
-                masks_lanes: self.nest.masks_lanes,
-                operands: Vec::new(),
-            },
-        );
-        format!("typedef {index} I;\n{body}")
+        let masks_lanes = self.nest.masks_lanes;
+        let mut cuda = Cuda { traversal, next_arg, masks_lanes, operands: Vec::new() };
+        let body = weir_gpu::render(&self.nest, &mut cuda);
+        if masks_lanes {
+            return format!("typedef {index} I;\n{body}");
+        }
+        let backwards = "uint2{gridDim.x - 1 - ::blockIdx.x, gridDim.y - 1 - ::blockIdx.y}";
+        let (flag, forwards) = (cuda.take_arg(), "uint2{::blockIdx.x, ::blockIdx.y}");
+        format!(
+            "typedef {index} I;\nconst uint2 blockIdx = {flag} ? {backwards} : {forwards};\n{body}"
+        )
     }
 }
 

@@ -11,7 +11,7 @@ use weir_ir::{DType, Result, ScatterOp};
 /// for a level that has the elements to fill the device all the same.
 const SHORT_CHUNK: usize = 16;
 const LONG_CHUNK: usize = 64;
-const LONG_CHUNK_ELEMENTS: usize = 1 << 23;
+const LONG_CHUNK_ELEMENTS: usize = 1 << 25;
 /// The entries that a block can look up ahead, in shared memory. There are few sizes, so that few
 /// widths need new code.
 const STAGED_ENTRIES: [usize; 2] = [18 * LONG_CHUNK, 34 * LONG_CHUNK];

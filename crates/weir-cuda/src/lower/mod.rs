@@ -129,6 +129,8 @@ pub struct Lowering<'a> {
     /// Numbers that the current kernel passes as if they were in the table.
     constants: Vec<u64>,
     siblings: Option<matmul::Siblings>,
+    /// Whether the last large kernel went from the end of its arrays to their start.
+    went_backwards: bool,
 }
 
 impl<'a> Lowering<'a> {
@@ -142,6 +144,7 @@ impl<'a> Lowering<'a> {
             taken: 0,
             constants,
             siblings,
+            went_backwards: false,
         }
     }
 
@@ -155,6 +158,7 @@ impl<'a> Lowering<'a> {
     pub fn concurrent_kernel(&mut self, kernel: Kernel) -> Result<()> {
         self.taken = 0;
         self.constants.clear();
+        self.went_backwards &= matches!(kernel, Kernel::Fused(_));
         match kernel {
             Kernel::Fused(fused) => self.fused(fused),
             Kernel::MatMul(matmul) => self.matmul(matmul)?,

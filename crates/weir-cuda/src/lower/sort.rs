@@ -29,7 +29,9 @@ impl Lowering<'_> {
         let has_much_work = sort.rows >= 128 && sort.length > 1024 * passes.div_ceil(2);
         // Past one run, ranks take a second launch: more than a small bitonic network does.
         let suits_ranks = sort.length <= Grid::BLOCK || sort.length > MAX_BLOCK && passes > 1;
-        if sort.rows * sort.length <= MAX_RANKED && suits_ranks {
+        // Long rows of short keys take fewer passes by their digits.
+        let has_few_digits = passes <= 2 && sort.length > 1 << 15;
+        if sort.rows * sort.length <= MAX_RANKED && suits_ranks && !has_few_digits {
             self.sort_by_ranks(sort);
         } else if sort.length <= SHORT && !has_much_work {
             self.bitonic_sort(sort);
@@ -91,8 +93,11 @@ impl Lowering<'_> {
 
     fn radix_sort(&mut self, sort: &Sort, passes: usize) {
         let key_size = sort.dtype.size().max(4);
-        // As many as fit in shared memory.
-        let items = if key_size == 4 { 16 } else { 12 };
+        // A thread takes as many keys as fit in shared memory, unless that leaves too few blocks.
+        let most = if key_size == 4 { 16 } else { 12 };
+        let fills_device =
+            sort.rows * sort.length >= most * DIGITS * self.abilities.multiprocessors;
+        let items = if fills_device { most } else { 4 };
         let (elements, tiles) = (sort.rows * sort.length, sort.length.div_ceil(items * DIGITS));
         let extent = Extent { outer: sort.rows, reduced: DIGITS * tiles, inner: 1 };
         let [counts, starts] = [(); 2].map(|()| self.temporary(4 * extent.elements()));
