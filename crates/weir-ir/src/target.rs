@@ -32,6 +32,8 @@ pub struct Target {
     pub row_tiling: Option<RowTiling>,
     /// Whether it gives [`crate::attention::Backward::mask_gradient`].
     pub attention_mask_gradient: bool,
+    /// Whether attention's gradients may be parts of one array.
+    pub joined_attention_gradients: bool,
     /// The largest `head_dim` and `value_dim` that its attention kernel takes.
     pub max_attention_head_dim: usize,
     /// The most keys, and the most [`crate::attention::Lengths::rows`], that it takes.

@@ -110,6 +110,9 @@ fn run_passes(
     print("prologue", &program);
 
     fuse::attach_epilogues(&mut program, target);
+    if target.joined_attention_gradients {
+        fuse::write_gradients_joined(&mut program);
+    }
     print("epilogue", &program);
 
     let origin = |node: NodeId| simplified.origins[node as usize];

@@ -124,3 +124,30 @@ fn a_scatter_gathers_its_own_updates_and_sorts_its_indices_once() {
     let (_, plan) = graph.keeping(&[x]);
     assert!(plan.faults.len() == 2 && plan.scratch_bytes < 2 * MATRIX_BYTES + 24 * edges);
 }
+
+#[test]
+fn attention_joins_its_gradients_unless_one_is_read_apart() {
+    use weir_ir::attention::{FAR, Scoring};
+    const HEADS: [usize; 4] = [2, 3, 40, 8];
+    let scoring = Scoring {
+        scale: 1f64.to_bits(),
+        window_right: 0,
+        window_left: FAR,
+        has_mask: false,
+        has_sinks: false,
+        has_mask_gradient: false,
+    };
+    let mut graph = Graph::default();
+    let inputs = [(); 5].map(|()| graph.input(&HEADS, false));
+    let (prim, inputs) = (Prim::AttentionGradients(scoring), inputs[..].into());
+    let tuple = graph.add(NodeSource::Op { prim, inputs, scalar_count: 1 }, &[]);
+    let parts = [0, 1, 2].map(|index| {
+        let gradient = graph.op(Prim::Result { index }, &[tuple], &HEADS);
+        let by_position = Prim::Transpose { axes: [0, 2, 1, 3][..].into() };
+        let gradient = graph.op(by_position, &[gradient], &[2, 40, 3, 8]);
+        graph.op(Prim::Reshape, &[gradient], &[2, 40, 24])
+    });
+    let whole = graph.op(Prim::Concatenate { axis: 2 }, &parts, &[2, 40, 72]);
+    assert_eq!(graph.clone().kernels(&[whole]), ["attention backward float32 (2, 3, 40, 40)"]);
+    assert_eq!(graph.kernels(&[whole, parts[1]]).len(), 2);
+}

@@ -28,6 +28,7 @@ const GPU: Target = Target {
     sort_pass_per_byte: true,
     gather_in_scatter: true,
     attention_mask_gradient: true,
+    joined_attention_gradients: true,
     shared_scatter_sort: true,
     widening_matmul_rows: 0,
     takes_epilogue: None,
