@@ -321,3 +321,13 @@ def test_a_long_row_of_short_keys_is_sorted_stably(device, rng):
     np.testing.assert_array_equal(mx.argsort(mx.array(keys)), np.argsort(keys, kind="stable"))
     counts = mx.zeros((6000, 4)).at[mx.array(keys + 3000)].add(1)
     np.testing.assert_array_equal(counts[:, 3], np.bincount(keys + 3000, minlength=6000))
+
+
+def test_many_long_rows_give_one_softmax_at_any_alignment(device, rng):
+    host = rng.standard_normal((128, 16_400), np.float32)
+    shifted = mx.array(np.append(np.float32(0), host))
+    mx.eval(shifted)
+    got = mx.softmax(mx.array(host), -1)
+    assert mx.array_equal(mx.softmax(shifted[1:].reshape(host.shape), -1), got)
+    powers = np.exp(host.astype(np.float64))
+    np.testing.assert_allclose(got, powers / powers.sum(-1, keepdims=True), rtol=1e-5)

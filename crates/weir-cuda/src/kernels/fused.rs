@@ -34,10 +34,20 @@ impl FusedSource {
         let (traversal, next_arg) = (self.nest.traversal, divisor_arg(self.nest.fused.dims.len()));
         let index = if self.has_64_bit_offsets { "i64" } else { "i32" };
         let masks_lanes = self.nest.masks_lanes;
-        let mut cuda = Cuda { traversal, next_arg, masks_lanes, operands: Vec::new() };
-        let body = weir_gpu::render(&self.nest, &mut cuda);
+        let render = |is_aligned| {
+            let (operands, vector_addresses) = Default::default();
+            let mut cuda =
+                Cuda { traversal, next_arg, masks_lanes, is_aligned, operands, vector_addresses };
+            (weir_gpu::render(&self.nest, &mut cuda), cuda)
+        };
+        let (mut body, mut cuda) = render(false);
         if masks_lanes {
             return format!("typedef {index} I;\n{body}");
+        }
+        // Passes over a long row are bound by their instructions, of which a fifth test alignment.
+        if traversal == Traversal::RowsByWarps {
+            let (aligned, addresses) = (render(true).0, &cuda.vector_addresses);
+            body = format!("if ((0{addresses}) % 16 == 0) {{\n{aligned}}} else {{\n{body}}}\n");
         }
         let backwards = "uint2{gridDim.x - 1 - ::blockIdx.x, gridDim.y - 1 - ::blockIdx.y}";
         let (flag, forwards) = (cuda.take_arg(), "uint2{::blockIdx.x, ::blockIdx.y}");
@@ -56,6 +66,10 @@ struct Cuda {
     traversal: Traversal,
     next_arg: usize,
     masks_lanes: bool,
+    /// Whether the code is only for `vector_addresses` that are multiples of 16.
+    is_aligned: bool,
+    /// ` | address` for each array that moves in vectors.
+    vector_addresses: String,
     /// The name, the address and the dtype of each array.
     operands: Vec<(String, String, DType)>,
 }
@@ -73,6 +87,7 @@ impl Cuda {
         let whole =
             self.operands.iter().find(|(name, _, dtype)| name == operand && is_whole(dtype));
         match (access.stride, whole) {
+            ("1", Some(_)) if self.is_aligned => format!("{vector}.{method}_vector({position});\n"),
             ("1", Some((_, address, _))) => {
                 format!("{vector}.{method}_whole({position}, {vector}.is_aligned({address}));\n")
             }
@@ -114,6 +129,9 @@ impl Renderer for Cuda {
             KernelParam::Load(it) | KernelParam::Store(it) => {
                 let address = self.take_arg();
                 let pointer = format!("pointer<{}>({address})", type_name(it.dtype));
+                if it.strides.last() == Some(&1) {
+                    self.vector_addresses += &format!(" | {address}");
+                }
                 self.operands.push((name.into(), address, it.dtype));
                 (pointer, &it.strides[..])
             }

@@ -300,3 +300,8 @@ pub fn staged_reductions(suite: &mut Suite) {
         }
     }
 }
+
+/// Rows whose code has a branch for aligned operands.
+pub fn long_rows(suite: &mut Suite) {
+    suite.add("long rows".into(), |case| stages(case, [&[128], &[20000], &[]], BF16));
+}

@@ -124,6 +124,12 @@ fn factorizations_compile() {
 }
 
 #[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "needs NVRTC")]
+fn long_rows_of_whole_vectors_compile() {
+    check_compiles(fused_cases::long_rows, usize::MAX);
+}
+
+#[test]
 fn a_growing_axis_needs_no_new_code() {
     let code = |length: usize| {
         let mut case = Case::new(String::new(), 0, false);
