@@ -78,6 +78,7 @@ impl Device {
                     sort_pass_per_byte: true,
                     gather_in_scatter: true,
                     attention_mask_gradient: true,
+                    joined_attention_gradients: true,
                     shared_scatter_sort: true,
                     widening_matmul_rows: 0,
                     takes_epilogue: Some(match gpu.abilities.has_wgmma() {
