@@ -123,3 +123,15 @@ def test_products_that_share_a_launch(rng, rows):
     mx.eval(together)
     for got, parts in zip(together, weights, strict=True):
         np.testing.assert_array_equal(wide(got), wide(mx.quantized_matmul(x, *parts)))
+
+
+@pytest.mark.parametrize("rows", [1001, 4099])
+def test_a_linear_layer_at_a_count_of_rows_that_is_not_round(device, rng, rows):
+    x, w, cotangent = (
+        mx.array(rng.standard_normal(shape), mx.bfloat16)
+        for shape in [(rows, 256), (384, 256), (rows, 384)]
+    )
+    (out,), gradients = mx.vjp(lambda x, w: x @ w.T, [x, w], [cotangent])
+    x, w, cotangent = (np.array(each.astype(mx.float32), np.float64) for each in (x, w, cotangent))
+    for got, want in zip([out, *gradients], [x @ w.T, cotangent @ w, cotangent.T @ x], strict=True):
+        np.testing.assert_allclose(got.astype(mx.float32), want, atol=np.abs(want).max() / 200)
