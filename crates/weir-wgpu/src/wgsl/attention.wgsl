@@ -23,6 +23,11 @@ fn weight_of(score: f32, top: f32) -> f32 { return select(exp_f32(score - top), 
 fn weights_of(scores: vec4f, tops: vec4f) -> vec4f {
     return vec4f(weight_of(scores.x, tops.x), weight_of(scores.y, tops.y), weight_of(scores.z, tops.z), weight_of(scores.w, tops.w));
 }
+// The weight of a hidden score is -0. Its term is left out, since 0 times a NaN or an infinity is not 0.
+const LEFT_OUT = 0x80000000u;
+fn marked(weights: vec4f, scores: vec4f) -> vec4f {
+    return bitcast<vec4f>(select(bitcast<vec4u>(weights), vec4u(LEFT_OUT), bitcast<vec4u>(scores) == vec4u(HIDDEN_BITS)));
+}
 // A row that sees no key has weights that total 0. Dividing them by 1 in its place gives zeros.
 fn nonzero(total: f32) -> f32 { return select(total, 1.0, magnitude(total) == 0u); }
 

@@ -5,9 +5,7 @@
 // If IS_SPLIT (flash-decoding), a workgroup takes only those four, and `attention_merge.wgsl` follows.
 
 var<workgroup> query: array<vec4f, 2 * HEAD_OCTETS>;
-// The keys' weights, with LEFT_OUT for a key whose value may hold anything.
 var<workgroup> weights: array<u32, THREADS>;
-const LEFT_OUT = 0x80000000u;
 var<workgroup> block_tops: array<f32, 4>;
 var<workgroup> run_totals: array<f32, 16>;
 var<workgroup> run_sums: array<vec4f, THREADS>;
@@ -77,7 +75,7 @@ fn run(group: i32, thread: i32) {
         let exists = keys.x + thread < keys.y;
         let own = select(HIDDEN, score(product, row, key), exists);
         let top = team_max(own, thread);
-        weights[thread] = select(LEFT_OUT, bitcast<u32>(weight_of(own, top)), exists & is_used(key));
+        weights[thread] = select(LEFT_OUT, bitcast<u32>(weight_of(own, top)), bitcast<u32>(own) != HIDDEN_BITS);
         if (thread & 63) == 0 { block_tops[thread >> 6u] = top; }
 
         for (var slice = 0; slice < SLICES; slice++) {

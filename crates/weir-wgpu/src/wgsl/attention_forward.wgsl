@@ -14,7 +14,9 @@ fn run(group: i32, thread: i32) {
         low_sums = mat4x4f();
         high_sums = mat4x4f();
         mixed_weight = vec4f();
-        mix_in(mat4x4f(weights_of(block[0], top), weights_of(block[1], top), weights_of(block[2], top), weights_of(block[3], top)), others, at, thread);
+        var weights: mat4x4f;
+        UNROLL i < 4 { weights[i] = marked(weights_of(block[i], top), block[i]); }
+        mix_in(weights, others, at, thread);
         UNROLL i < 4 {
             let factors = merge_factors(wholes[i].x, top[i]);
             wholes[i] = vec2f(max(wholes[i].x, top[i]), merged(vec4f(wholes[i].y), vec4f(mixed_weight[i]), factors).x);

@@ -11,10 +11,8 @@ fn weigh(column: vec4f, d_weights: vec4f, other: i32, end: i32, own_totals: mat4
         totals = transpose(mat4x4f(of_row, of_row, of_row, of_row));
     }
     var weights = weights_of(column, totals[0]) * totals[1];
-    if BY_GRADIENTS {
-        weights = select(weights * (d_weights - totals[2]) * bitcast<f32>(p.scale), vec4f(), bitcast<vec4u>(column) == vec4u(HIDDEN_BITS));
-    }
-    return select(vec4f(), weights, other < end);
+    if BY_GRADIENTS { weights = weights * (d_weights - totals[2]) * bitcast<f32>(p.scale); }
+    return marked(weights, column);
 }
 
 fn run(group: i32, thread: i32) {

@@ -15,6 +15,18 @@ fn fetch_mixed(item: i32, end: i32, at: i32) -> mat2x4f {
     return mat2x4f(mixed_features(offset, low), mixed_features(offset, low + 64));
 }
 
+// Sums a staged run again, without its hidden terms. `half` is where its features start in `of_others`.
+fn visible_sums(half: i32, thread: i32) -> mat4x4f {
+    var sums = mat4x4f();
+    // The bound is 16, but only at run time, which keeps this rare loop short.
+    for (var i = 0u; i < 16u + (u32(p.grid_width) >> 31u); i++) {
+        let column = exchange_vec4f[thread / 16 * 16 + i32(i)];
+        let next = add_outer(sums, column, of_others[half + 16 * i32(i) + thread % 16]);
+        UNROLL j < 4 { sums[j] = select(next[j], sums[j], bitcast<u32>(column[j]) == LEFT_OUT); }
+    }
+    return sums;
+}
+
 fn mix_in(block: mat4x4f, others: vec2i, at: i32, thread: i32) {
     var weights = block;
     var next = fetch_mixed(others.x + thread / 16, others.y, at);
@@ -34,6 +46,12 @@ fn mix_in(block: mat4x4f, others: vec2i, at: i32, thread: i32) {
             total += column;
             low = add_outer(low, column, of_others[16 * i + thread % 16]);
             if MIXED_WIDTH > 64 { high = add_outer(high, column, of_others[THREADS + 16 * i + thread % 16]); }
+        }
+        // A feature that is not finite shows in every column, whatever its weights.
+        let probe = low[0] + high[0];
+        if !is_finite((probe.x + probe.y) + (probe.z + probe.w)) {
+            low = visible_sums(0, thread);
+            if MIXED_WIDTH > 64 { high = visible_sums(THREADS, thread); }
         }
         low_sums += low;
         high_sums += high;

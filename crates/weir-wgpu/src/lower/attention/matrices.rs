@@ -33,7 +33,7 @@ impl Lowering {
         let n = job.attention.lengths;
         let chunks = n.rows().max(n.keys).div_ceil(CHUNK);
         let workgroups = n.batch * n.kv_heads * chunks;
-        let ranges = Region::dense(self.temporary(32 * workgroups), DType::U32, 8 * workgroups);
+        let ranges = Region::dense(self.temporary(48 * workgroups), DType::U32, 12 * workgroups);
         let ranges = Region { has_quads: true, ..ranges };
 
         let mut pass = Pass::new(job, CHUNK, false);
@@ -68,7 +68,7 @@ impl Lowering {
         let (n, size) = (job.attention.lengths, matrices.size);
         let [first, second] = [n.head_dim, n.value_dim].map(|width| width.next_multiple_of(BLOCK));
         let bytes = |subgroups: usize| {
-            2 * BLOCK * (first + second + 16) + subgroups * size * (6 * BLOCK + 32) + 12 * BLOCK
+            2 * BLOCK * (first + second + 16) + subgroups * size * (6 * BLOCK + 32) + 12 * BLOCK + 8
         };
         let fits = |subgroups| {
             bytes(subgroups) <= self.abilities.workgroup_bytes
@@ -80,7 +80,7 @@ impl Lowering {
         pass.in_octets = true;
         pass.shader.use_matrices(matrices, subgroups);
         pass.template(wgsl!("attention_matrices"));
-        pass.verdict(false);
+        pass.verdict(false, owns_keys);
 
         let cotangent = job.attention.backward.as_ref().map(|backward| job.cotangent(backward));
         for (which, of_rows, of_keys) in
@@ -132,6 +132,11 @@ impl Lowering {
         pass.write("put", result);
         pass.shader.constant("RESULT_BLOCKS", result.width.div_ceil(BLOCK));
         pass.shader.constant("BACKWARD", totals.is_some());
+        let exponent = if job.q.access.dtype == DType::F16 { "0x7c007c00u" } else { "0x7f807f80u" };
+        pass.shader.constant("EXPONENT_BITS", exponent);
+        let mixed = if totals.is_some() { job.k.name } else { job.v.name };
+        let quad = format!("{mixed}_features({mixed}_offset(key), at)");
+        pass.shader.function("mixed_quad(key: i32, at: i32) -> vec4f", quad);
         match totals {
             Some((backward, totals)) => pass.write_totals(backward, totals),
             None => pass.shader.line(

@@ -62,6 +62,7 @@ impl Lowering {
         }
         let mut pass = self.in_tiles(&job, &[[job.q, job.k]], false);
         pass.template(wgsl!("attention_forward"));
+        pass.verdict(true, false);
         pass.mix(job.v, job.out);
         pass.sinks();
         self.dispatch(OP, pass.shader, pass.workgroups)
@@ -149,7 +150,6 @@ impl Lowering {
     fn in_tiles<'a>(&self, job: &'a Job, pairs: &[[Features; 2]], owns_keys: bool) -> Pass<'a> {
         let mut pass = Pass::new(job, TILE, owns_keys);
         pass.template(wgsl!("attention_scores"));
-        pass.verdict(true);
         pass.shader.exchange("vec4f");
         pass.shader.workgroup_bytes += 33 * THREADS;
         pairs.iter().flatten().for_each(|&features| pass.read(features));
@@ -182,6 +182,7 @@ impl Lowering {
 
         let mut pass = self.in_tiles(job, &pairs[..1], false);
         pass.template(wgsl!("attention_statistics"));
+        pass.verdict(true, true);
         pass.sinks();
         pass.write_totals(backward, &totals);
         self.dispatch(OP, pass.shader, pass.workgroups)?;
@@ -192,6 +193,7 @@ impl Lowering {
         {
             let mut pass = self.in_tiles(job, pairs, result.of_keys);
             pass.template(wgsl!("attention_gradient"));
+            pass.verdict(true, result.of_keys);
             pass.mix(mixed, result);
             pass.shader.constant("BY_GRADIENTS", pairs.len() == 2);
             pass.shader.input("totals", totals.clone());

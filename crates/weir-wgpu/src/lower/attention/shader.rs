@@ -168,8 +168,9 @@ impl<'a> Pass<'a> {
         self.shader.function("mask_lets_through(key: i32) -> bool", lets_through);
     }
 
-    /// Defines `is_too_wide()`, which is `otherwise` where no ranges were measured.
-    pub fn verdict(&mut self, otherwise: bool) {
+    /// Defines `is_too_wide()`, which is `otherwise` where no ranges were measured. On matrices, only
+    /// the result and the gradient of q keep hidden NaNs out, so all else `needs_finite` operands.
+    pub fn verdict(&mut self, otherwise: bool, needs_finite: bool) {
         let Some((ranges, chunks)) = &self.job.ranges else {
             self.shader.constant("exponents", "vec4i()");
             return self.shader.function("is_too_wide() -> bool", otherwise);
@@ -178,6 +179,7 @@ impl<'a> Pass<'a> {
         let has_backward = self.job.attention.backward.is_some();
         self.shader
             .constant("WIDEST", if has_backward { "vec4i(12, 12, 12, 24)" } else { "vec4i(20)" });
+        self.shader.constant("NEEDS_FINITE", needs_finite);
         self.shader.input("ranges", ranges.clone());
         self.shader.number("chunks", *chunks);
         self.shader.source.uses_subgroups = true;
