@@ -229,6 +229,14 @@ def test_reductions_of_rows(draw, lengths):
     draw.check_rows(REDUCTIONS[draw.one_of(*REDUCTIONS)], many_rows(draw, lengths))
 
 
+def test_long_rows_among_enough_to_fill_a_gpu():
+    """A row is then no longer shared out to fill it. Sums near 0 show any change of order."""
+    draw = Draw("float32", 0)
+    draw.check_rows(
+        lambda x: (x - x.max(-1, keepdims=True) / 4096).sum(-1), draw.normal(130, 16500)
+    )
+
+
 @every_dtype
 def test_reductions_of_a_middle_axis(draw):
     """Such as the weighted sum over a token's experts, and an image's pooled pixels."""

@@ -2,7 +2,9 @@
 //! that one block cannot finish, and picks the loops of each piece.
 
 use crate::nest::{FusedLaunch, Grid, LoopNest, Traversal};
-use crate::threads::{LANES, Limits, RowSplit, TILE, UNROLL, WARPS, is_summed_by_warps};
+use crate::threads::{
+    LANES, Limits, RowSplit, TILE, UNROLL, WARPS, is_summed_by_warps, takes_whole_rows,
+};
 use weir_ir::kernel::{Access, Arg, Fused, Level, Op, Value};
 use weir_ir::rewrite::{
     self, Builder, all_strides, is_reduction, merge_dims, pass_count, replace_reduced, stores_at,
@@ -12,6 +14,8 @@ use weir_ir::{DType, ReduceOp};
 
 /// A smaller transposed operand is not worth the launch that copies it.
 const MIN_COPY_BYTES: usize = 4 << 20;
+/// A smaller kernel is not bound by memory, and its code is better short.
+const MIN_OCTET_ELEMENTS: usize = 1 << 21;
 
 /// The back end that launches are scheduled for.
 pub trait Launcher: Sized {
@@ -66,7 +70,7 @@ pub fn schedule<L: Launcher>(launcher: &mut L, mut fused: Fused) -> Result<(), L
     }
     copy_transposed_loads(launcher, &mut fused)?;
     let extent = fused.extent();
-    if !extent.allows_stages() && pass_count(&fused) > 1 {
+    if !takes_whole_rows(extent, limits) && pass_count(&fused) > 1 {
         let kernels = rewrite::split_first_stage(&fused, |bytes| launcher.workspace(bytes));
         return kernels.into_iter().try_for_each(|kernel| launcher.reschedule(kernel));
     }
@@ -160,6 +164,16 @@ fn whole_lanes(length: usize) -> usize {
     if length.is_multiple_of(LANES) { LANES } else { 1 }
 }
 
+/// The width of masked vectors in a reduction of columns: twice [`LANES`] where that makes the loads
+/// of a large kernel 16 bytes wide. Each lane is a row of its own, so their number changes no sum.
+fn column_lanes(fused: &Fused) -> usize {
+    let is_narrow = |value: &Value| matches!(&value.op, Op::Load(from) if from.dtype.size() == 2 && from.strides.last() == Some(&1));
+    let gains = fused.dims[fused.dims.len() - 1].is_multiple_of(2 * LANES)
+        && fused.extent().elements() >= MIN_OCTET_ELEMENTS
+        && fused.values.iter().any(is_narrow);
+    if gains { 2 * LANES } else { LANES }
+}
+
 fn elementwise(mut fused: Fused, limits: Limits) -> FusedLaunch {
     // With two dimensions, a fill or a copy has one code for all of an array and for a slice of it.
     // So a KV cache that starts to grow compiles nothing new.
@@ -199,7 +213,11 @@ fn elementwise(mut fused: Fused, limits: Limits) -> FusedLaunch {
 fn reduction(fused: Fused, split: RowSplit, limits: Limits) -> FusedLaunch {
     let (extent, last, mut counts) = (fused.extent(), fused.dims.len() - 1, fused.dims.clone());
     let Limits { masks_lanes, always_unrolls, min_block, .. } = limits;
-    let run = if masks_lanes { LANES } else { whole_lanes(counts[last]) };
+    let run = match (masks_lanes, extent.inner) {
+        (true, 1) => LANES,
+        (true, _) => column_lanes(&fused),
+        (false, _) => whole_lanes(counts[last]),
+    };
     let (traversal, lanes, unroll, mut grid) = if extent.inner == 1 {
         let runs = extent.reduced.div_ceil(split.threads * run).next_power_of_two();
         let in_registers = runs <= UNROLL;

@@ -79,9 +79,15 @@ pub fn is_summed_by_warps(extent: Extent, limits: Limits) -> bool {
     limits.has_warps && allows_stages(usize::MAX) && !allows_stages(1)
 }
 
+/// Whether one block takes each row whole. Without warps, one block cannot sum in the order of
+/// many, so a row is split among many rows if it would be alone.
+pub fn takes_whole_rows(extent: Extent, limits: Limits) -> bool {
+    Extent { outer: if limits.has_warps { extent.outer } else { 1 }, ..extent }.allows_stages()
+}
+
 fn rows(extent: Extent, limits: Limits) -> (usize, usize) {
     let length = extent.reduced;
-    match (extent.allows_stages(), is_summed_by_warps(extent, limits)) {
+    match (takes_whole_rows(extent, limits), is_summed_by_warps(extent, limits)) {
         (true, true) => (WARP * WARPS, length),
         (false, true) => (WARP, WARP_CHUNK),
         (false, false) => {

@@ -39,8 +39,8 @@ impl Launcher for Lowering {
             masks_lanes: false,
             always_unrolls: false,
             orders_zeros: false,
-            // The workspace is one buffer, which several such copies may have to share.
             has_warps: false,
+            // The workspace is one buffer, which several such copies may have to share.
             max_copy_bytes: self.abilities.binding_bytes / 8,
         }
     }
