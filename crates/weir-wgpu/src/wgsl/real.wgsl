@@ -142,7 +142,9 @@ fn log1p_f32(x: f32) -> f32 {
 fn logaddexp_f32(a: f32, b: f32) -> f32 {
     let high = max_f32(a, b);
     let low = min_f32(a, b);
-    if !is_finite(high) || !is_finite(low) { return high; }
+    if !is_finite(high) { return high; }
+    // The sum with a term of 0, which makes +0 of -0.
+    if !is_finite(low) { return select_bits(high, 0.0, magnitude(high) == 0u); }
     return high + log1p_f32(exp(low - high));
 }
 
