@@ -118,6 +118,40 @@ def test_an_array_may_be_larger_than_a_binding():
     assert_equal_on_both(compute)
 
 
+def test_temporaries_may_outgrow_a_buffer():
+    def compute():
+        x = mx.arange(18 << 20).reshape(-1, 32) % 7
+        mx.eval(x)
+        sums = [mx.cumsum(x + step, 1) for step in range(4)]
+        return [(sums[0] * sums[1] + sums[2] * sums[3]).max(0)]
+
+    assert_equal_on_both(compute)
+
+
+@pytest.mark.parametrize("offset", [0, 4])
+def test_large_16_bit_arrays_move_in_octets(rng, offset):
+    def compute(flat, row):
+        x = flat[offset : offset + 72 * 30001].reshape(-1, 72)
+        y = x * row.astype(mx.float16) + x[:, :1]
+        return [y, x.astype(mx.float32) + row, x < row, y.astype(mx.float32).sum(0), x.T * 2]
+
+    flat, row = rng.integers(-9, 9, 72 * 30002), rng.integers(-9, 9, 72)
+    assert_equal_on_both(compute, flat.astype("e"), row.astype("f"))
+
+
+@pytest.mark.parametrize(
+    ("count", "places", "width"), [(70000, 50, 8), (900, 50, 3), (5000, 9000, 8)]
+)
+def test_a_scatter_with_crowded_and_empty_places(rng, count, places, width):
+    at = (places * rng.random(count) ** 6).astype(np.int32)
+    x, updates = (rng.integers(-9, 9, (rows, width)).astype("f") for rows in (places, count))
+
+    def compute(x, at, updates):
+        return [x.at[at].add(updates), x.at[at].maximum(updates)]
+
+    assert_equal_on_both(compute, x, at, updates)
+
+
 def test_small_results_are_read_as_they_were_last_written():
     """They are copied ahead of their reads, and their memory is then used again, or uploaded to."""
     state = mx.array([1, 2, 3], mx.uint8)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import weir.core as mx
+from switches import on_lavapipe
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -78,6 +79,29 @@ def test_a_badly_scaled_convolution_and_its_gradients(rng):
     wanted = zip(reference(*exact), reference(*map(np.abs, exact)), strict=True)
     for got, (want, sizes) in zip([*outputs, *gradients], wanted, strict=True):
         assert_rounded(got, want, sizes)
+
+
+def test_a_large_convolution_has_the_bits_of_its_parts(rng):
+    """wgpu compiles a large one's geometry into its shaders."""
+    if on_lavapipe():
+        pytest.skip("a convolution this large takes a software adapter too long")
+    x = draw(rng, (8, 33, 31, 64), rng.integers(-30, 30, (8, 1, 1, 1)) + rng.integers(-9, 9, 64))
+    w, pull = (
+        draw(rng, (72, 3, 3, 64), rng.integers(-30, 30, (72, 1, 1, 1))),
+        draw(rng, (8, 33, 31, 72)),
+    )
+
+    def with_gradients(x, pull):
+        (out,), gradients = mx.vjp(lambda x, w: mx.conv2d(x, w, 1, 1), [x, w], [pull])
+        return out, *gradients
+
+    out, of_x, of_w = with_gradients(x, pull)
+    for part, whole in zip(with_gradients(x[5:6], pull[5:6]), (out, of_x), strict=False):
+        assert mx.array_equal(part, whole[5:6])
+    padded = np.pad(wide(x), [(0, 0), (1, 1), (1, 1), (0, 0)])
+    for i, j in np.ndindex(3, 3):
+        a, b = wide(pull).reshape(-1, 72).T, padded[:, i : i + 33, j : j + 31].reshape(-1, 64)
+        assert_rounded(of_w[:, i, j], a @ b, np.abs(a) @ np.abs(b))
 
 
 def test_badly_scaled_attention_and_its_gradients(rng):

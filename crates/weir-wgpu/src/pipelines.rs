@@ -10,6 +10,8 @@ use wgpu::{BindGroupLayout, BindingType, BufferBindingType, ComputePipeline};
 
 /// Past this many, those that no program holds are dropped.
 const MOST_PIPELINES: usize = 2048;
+/// The most shaders that differ only in their optional literals.
+const MOST_VARIANTS: usize = 4;
 
 pub struct Pipeline {
     pub source: Source,
@@ -25,6 +27,18 @@ pub struct Pipelines {
 }
 
 impl Pipelines {
+    /// Drops a source's optional literals once they have taken many values, so that images of ever
+    /// new sizes stop compiling. The bits are the same.
+    pub fn limit_variants(&self, source: &mut Source) {
+        if source.optional_literals.is_empty() || self.compiled.contains_key(source) {
+            return;
+        }
+        let is_variant = |it: &&Source| it.literals == source.literals && it.code == source.code;
+        if self.compiled.keys().filter(is_variant).count() >= MOST_VARIANTS {
+            source.optional_literals.clear();
+        }
+    }
+
     /// A pipeline for each source. New ones are compiled side by side.
     pub fn get(&mut self, context: &Context, sources: &[&Source]) -> Result<Vec<Arc<Pipeline>>> {
         if self.compiled.len() > MOST_PIPELINES {

@@ -184,7 +184,10 @@ impl Commands {
             lowering.concurrent_kernels(kernels.by_ref().take(count))?;
             starts.resize(starts.len() + count, lowering.dispatches.len());
         }
-        let Lowering { dispatches, derived, workspace_bytes, .. } = lowering;
+        let Lowering { mut dispatches, derived, workspace_bytes, .. } = lowering;
+        for dispatch in &mut dispatches {
+            shared.pipelines.lock().limit_variants(&mut dispatch.shader.source);
+        }
         let sources: Vec<_> = dispatches.iter().map(|dispatch| &dispatch.shader.source).collect();
         let pipelines = shared.pipelines.lock().get(&shared.context, &sources)?;
         let commands = dispatches.into_iter().zip(pipelines).map(|(dispatch, pipeline)| {

@@ -130,6 +130,17 @@ impl Shader {
         }
     }
 
+    /// The numbers so far that have one of these names, perhaps with an axis after it.
+    pub fn values_of(&self, names: &[&str]) -> Vec<(String, i64)> {
+        let all = self.source.parameters.iter().zip(&self.parameters);
+        let named =
+            all.filter(|(name, _)| names.contains(&name.trim_end_matches(char::is_numeric)));
+        Vec::from_iter(named.filter_map(|(name, parameter)| match *parameter {
+            Parameter::Number(value) => Some((name.clone(), value)),
+            Parameter::Bits(..) => None,
+        }))
+    }
+
     /// Passes the bits of an `f64` as an `f32`.
     pub fn real(&mut self, name: &str, bits: u64) -> String {
         let bits = (f64::from_bits(bits) as f32).to_bits() as i32;

@@ -35,6 +35,10 @@ pub struct Source {
     pub templates: Vec<&'static str>,
     /// The fields of `p`, each an `i32`. After them comes each view's first element in its binding.
     pub parameters: Vec<String>,
+    /// Parameters whose values are written into the code, so that a compiler can fold them.
+    pub literals: Vec<(String, i64)>,
+    /// The same for those that may change from step to step, and are then read from `p` after all.
+    pub optional_literals: Vec<(String, i64)>,
     /// Whether `p` comes with the command, and not from a buffer.
     pub has_immediates: bool,
     pub uses_subgroups: bool,
@@ -149,7 +153,20 @@ impl Source {
 
     /// Its own code, and that of its templates.
     pub fn body(&self) -> String {
-        self.code.clone() + &unrolled(&self.templates.concat(), &self.code)
+        let code = self.code.clone() + &unrolled(&self.templates.concat(), &self.code);
+        let mut pieces = code.split("p.");
+        let mut text = String::from(pieces.next().unwrap_or_default());
+        for piece in pieces {
+            let field = names(piece).next().filter(|_| !text.ends_with(is_in_name));
+            let mut literals = self.literals.iter().chain(&self.optional_literals);
+            match literals.find(|(name, _)| field == Some(name)) {
+                Some((name, value)) => {
+                    text.extend([&format!("i32({value})"), &piece[name.len()..]])
+                }
+                None => text.extend(["p.", piece]),
+            }
+        }
+        text
     }
 
     /// To wgpu every binding is writable, since it refuses a buffer that is bound in two ways at once.

@@ -28,7 +28,7 @@ const SMALL: Abilities = Abilities {
 };
 
 /// How many of the kernels below run on cooperative matrices, where there are any.
-const ON_MATRICES: usize = 10;
+const ON_MATRICES: usize = 13;
 
 fn dense(dtype: DType, dims: &[usize]) -> Access {
     Access { address: 1, dtype, strides: contiguous_strides(dims) }
@@ -115,11 +115,14 @@ fn products() -> Vec<Kernel> {
     });
     let convolutions = [Role::Input, Role::Weights, Role::Output].map(|result| {
         let axes = [Axis::UNIT, Axis::UNIT, Axis { input: 39, output: 37, taps: 3, ..Axis::UNIT }];
-        let convolution =
-            Convolution { result, batch: 2, groups: 2, channels: 6, features: 24, rank: 1, axes };
-        Kernel::Convolve(Box::new(Convolve { convolution, dtype, operands: [1, 2], out: 3 }))
+        // A plain one, a depthwise one, and one that is compiled for its geometry.
+        [[2, 6, 24], [2, 1, 1], [4096, 32, 32]].map(|[batch, channels, features]| {
+            let convolution =
+                Convolution { result, batch, groups: 2, channels, features, rank: 1, axes };
+            Kernel::Convolve(Box::new(Convolve { convolution, dtype, operands: [1, 2], out: 3 }))
+        })
     });
-    [&plain[..], &quantized, &convolutions].concat()
+    [&plain[..], &quantized, &convolutions.concat()].concat()
 }
 
 fn attention(dtype: DType, [length, keys, width]: [usize; 3], has_backward: bool) -> Kernel {

@@ -10,11 +10,18 @@ use weir_ir::convolution::{Convolution, Convolve, Role};
 use weir_ir::kernel::Access;
 use weir_ir::shape::contiguous_strides;
 
+/// With this many multiply-adds on matrices, a geometry is worth a shader of its own. Finding a
+/// patch's pixel by divisions at run time takes a quarter of the time.
+const MIN_SPECIALIZED_WORK: usize = 1 << 28;
+
 impl Lowering {
     pub(super) fn convolve(&mut self, convolve: &Convolve) -> Result<()> {
         let of = &convolve.convolution;
         if gains_from_phases(of) {
             return self.convolve_in_phases(convolve);
+        }
+        if of.channels == 1 && of.features == 1 && of.groups > 1 {
+            return self.convolve_depthwise(convolve);
         }
         let &Convolution { result, batch, groups, channels, features, .. } = of;
         let is_backward = result == Role::Input;
@@ -103,6 +110,13 @@ impl Lowering {
             let signature = format!("{patches}_octet({arguments}) -> Octet");
             shader.function(signature, "patch_octet(stored_row, at)");
             self.convolution_ranges(&mut shader, convolve)?;
+            if of.multiply_adds() >= MIN_SPECIALIZED_WORK {
+                shader.source.literals = shader.values_of(&[
+                    "depth", "taps", "channels", "features", "stride", "dilation", "padding",
+                ]);
+                shader.source.literals.push(("batches".into(), groups as i64));
+                shader.source.optional_literals = shader.values_of(&["places", "lengths"]);
+            }
         }
         let strides = if result == Role::Weights { [m * n, n, 1] } else { [n, groups * n, 1] };
         let strides = strides.iter().map(|&stride| stride as isize).collect();

@@ -126,8 +126,9 @@ impl Lowering {
         let &Scatter { batch, count, places, slice, .. } = scatter;
         let (index_shape, entries) = ([batch, count], batch * count);
         let indices = self.within_index_bindings(&scatter.indices, &index_shape)?;
+        let order = scatter.sort.map_or_else(|| self.temporary(4 * entries), |it| it.positions);
         let [keys, order] =
-            [(); 2].map(|()| Region::dense(self.temporary(4 * entries), DType::U32, entries));
+            [self.temporary(4 * entries), order].map(|it| Region::dense(it, DType::U32, entries));
         let mut shader = Shader::default();
         shader.output("places", keys.clone());
         shader.number("places", places);
@@ -135,7 +136,7 @@ impl Lowering {
             (shader.split("unit", &index_shape), shader.choose(&indices, &index_shape));
         shader.line(format!("{UNIT}\n{coordinates}{choice}places_set(unit, u32(select(p.places, chosen, exists)));\n}}"));
         self.dispatch_units("scatter", shader, entries)?;
-        if count > 1 {
+        if count > 1 && !scatter.sort.is_some_and(|sort| sort.is_done) {
             let (source, out) = (keys.address, order.address);
             self.sort(&Sort {
                 dtype: DType::U32,
@@ -147,10 +148,19 @@ impl Lowering {
             })?;
         }
 
-        let (dtype, chunk) = (scatter.updates.dtype, count.isqrt().next_power_of_two().max(32));
+        let dtype = scatter.updates.dtype;
+        let chunk = (count.isqrt().next_power_of_two() / 4).max(32);
         let (wide, chunks) = (dtype.accumulator(), batch * (count / chunk) * slice);
+        let updates = Region::in_quads(&scatter.updates, &[batch, count, slice]);
+        let has_quads = updates.has_quads && wide.size() <= 4;
+        let (lanes, four, ty) =
+            if has_quads { (4, "4", "vec4u") } else { (1, "", bits_type(wide)) };
         let totals =
-            Region::dense(self.temporary(chunks.max(1) * wide.size()), wide, chunks.max(1));
+            Region::dense(self.temporary(chunks.max(4) * wide.size()), wide, chunks.max(4));
+        let out = Region::dense(scatter.target, dtype, batch * places * slice);
+        let by_place = places < count && count > chunk;
+        let bounds = if by_place { batch * (places + 1) } else { 1 };
+        let starts = Region::dense(self.temporary(4 * bounds), DType::U32, bounds);
         let combined = match scatter.op {
             ScatterOp::Assign => "b".into(),
             ScatterOp::Add => ops::binary(BinaryOp::Add, wide, "a", "b"),
@@ -160,33 +170,72 @@ impl Lowering {
         };
         // An assignment keeps every bit of its update.
         let kept = if scatter.op == ScatterOp::Assign { dtype } else { wide };
-        for (finds_totals, units) in [(true, chunks), (false, entries * slice)] {
+        let steps = [
+            ("STARTS", if by_place { places + 1 } else { 0 }, 1),
+            ("TOTALS", count / chunk, slice / lanes),
+            ("", if by_place { places } else { count }, slice / lanes),
+        ];
+        for (step, each, vectors) in steps {
+            let units = batch * each * vectors;
             if units == 0 {
                 continue;
             }
             let mut shader = Shader::default();
             shader.source.templates.push(wgsl!("scatter"));
-            shader.constant("TOTALS", finds_totals);
+            ["STARTS", "TOTALS"].into_iter().for_each(|name| shader.constant(name, name == step));
+            shader.constant("BY_PLACE", by_place);
+            shader.constant("LANES", lanes);
+            shader.constant("AT_ONCE", if count > 1024 { 8 } else { 1 });
             shader.numbers([
                 ("count", count),
                 ("places", places),
                 ("slice", slice),
                 ("chunk", chunk),
+                ("each", each),
             ]);
             for (dim, &stride) in scatter.updates.strides.iter().enumerate() {
                 shader.number(format!("updates{dim}"), stride);
             }
             shader.input("places", keys.clone());
             shader.input("order", order.clone());
-            shader.input("updates", Region::strided(&scatter.updates, &[batch, count, slice]));
-            shader.output("totals", totals.clone());
-            shader.output("out", Region::dense(scatter.target, dtype, batch * places * slice));
-            shader.line(format!("alias Total = {};", bits_type(wide)));
+            shader.output("starts", starts.clone());
+            shader.line(format!("alias Total = {ty};"));
+            for (name, region) in [("updates", &updates), ("totals", &totals), ("out", &out)] {
+                shader.bind(name, Region { has_quads, ..region.clone() }, name != "updates");
+                shader.function(
+                    format!("load_{name}(at: i32) -> Total"),
+                    format!("{name}_get{four}(at)"),
+                );
+            }
+            for name in ["totals", "out"] {
+                shader.line(format!(
+                    "fn store_{name}(at: i32, v: Total) {{ {name}_set{four}(at, v); }}"
+                ));
+            }
             let update = if count > 1 { "i32(order_get(batch * p.count + entry))" } else { "0" };
             shader.function("update_at(batch: i32, entry: i32) -> i32", update);
-            shader.function("widen(x: Total) -> Total", ops::cast(dtype, kept, "x"));
-            shader.function("narrow(x: Total) -> Total", ops::cast(kept, dtype, "x"));
-            shader.function("combine(a: Total, b: Total) -> Total", &combined);
+            let functions = [
+                ("widen", &["x"][..], &ops::cast(dtype, kept, "x")),
+                ("narrow", &["x"], &ops::cast(kept, dtype, "x")),
+                ("combine", &["a", "b"], &combined),
+            ];
+            for (name, arguments, value) in functions {
+                let list = |suffix: &str| {
+                    Vec::from_iter(arguments.iter().map(|it| format!("{it}{suffix}"))).join(", ")
+                };
+                let scalar = bits_type(wide);
+                shader.function(
+                    format!("{name}_lane({}) -> {scalar}", list(&format!(": {scalar}"))),
+                    value,
+                );
+                let picks = if has_quads { &[".x", ".y", ".z", ".w"][..] } else { &[""] };
+                let calls =
+                    Vec::from_iter(picks.iter().map(|lane| format!("{name}_lane({})", list(lane))));
+                shader.function(
+                    format!("{name}({}) -> Total", list(": Total")),
+                    format!("Total({})", calls.join(", ")),
+                );
+            }
             self.dispatch_units("scatter", shader, units)?;
         }
         Ok(())

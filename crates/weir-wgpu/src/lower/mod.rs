@@ -2,6 +2,7 @@
 
 mod attention;
 mod convolution;
+mod depthwise;
 mod fused;
 mod gather_matmul;
 mod gemm;

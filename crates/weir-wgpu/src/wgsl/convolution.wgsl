@@ -27,15 +27,20 @@ fn patch_offset(stored_row: i32, at: i32) -> i32 {
     let stride = vec3i(p.stride0, p.stride1, p.stride2);
     let reach = tap.xyz * vec3i(p.dilation0, p.dilation1, p.dilation2) - USED * vec3i(p.padding0, p.padding1, p.padding2);
     let lengths = select(vec3i(1), vec3i(p.lengths0, p.lengths1, p.lengths2), USED == vec3i(1));
-    var met = select(place.xyz * stride + reach, place.xyz - reach, BACKWARD);
     var exists = (stored_row < p.patch_rows) & (tap.w == 0);
+    let pixel = p.batches * p.depth;
+    let steps = vec3i(lengths.y * lengths.z, lengths.z, 1) * pixel;
+    let image = place.w * lengths.x * steps.x + channel_group * p.depth;
     if DIVIDES {
-        met = vec3i(vec3u(max(met, vec3i())) / vec3u(stride));
-        exists &= all(met * stride + reach == place.xyz);
+        let met = vec3i(vec3u(max(place.xyz - reach, vec3i())) / vec3u(stride));
+        exists &= all(met * stride + reach == place.xyz) & all(met < lengths);
+        return select(-1, image + dot(met, steps) + deep.y, exists);
     }
-    exists &= all(vec3u(met) < vec3u(lengths));
-    let position = ((place.w * lengths.x + met.x) * lengths.y + met.y) * lengths.z + met.z;
-    return select(-1, (position * p.batches + channel_group) * p.depth + deep.y, exists);
+    // The row and the column have a term each, and one of them stays the same along K.
+    let of_row = select(place.xyz * stride, place.xyz, BACKWARD);
+    let of_column = select(reach, -reach, BACKWARD);
+    exists &= all(vec3u(of_row + of_column) < vec3u(lengths));
+    return select(-1, (image + dot(of_row, steps)) + (dot(of_column, steps) + deep.y), exists);
 }
 
 fn patches(stored_row: i32, at: i32) -> vec4f {

@@ -81,7 +81,13 @@ fn run(group: i32, thread: i32) {
         }
         workgroupBarrier();
         if HAS_CHAINS && ends_chain {
-            totals = array(totals[0] + sums00, totals[1] + sums01, totals[2] + sums10, totals[3] + sums11);
+            // This is 0, but only at run time. That keeps a large tile's totals out of the registers,
+            // which leaves room for a second workgroup.
+            let zero = select(0u, u32(p.grid_width) >> 31u, QUADS == 2);
+            totals[zero] += sums00;
+            totals[zero + 1] += sums01;
+            totals[zero + 2] += sums10;
+            totals[zero + 3] += sums11;
             sums00 = mat4x4f();
             sums01 = mat4x4f();
             sums10 = mat4x4f();

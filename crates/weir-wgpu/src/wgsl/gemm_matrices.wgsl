@@ -168,7 +168,34 @@ fn run(group: i32, thread: i32) {
     // A matrix's elements can be reached only in memory.
     if !multiplies() { return; }
     let scratch = subgroup * SIZE * SUMS_PITCH;
-    let is_plain = !SCALED || has_plain_lines(own);
+    if !SCALED || has_plain_lines(own) {
+        // A row of matrices at a time, so that their quads' latencies overlap.
+        let within = vec2i(vec2u(u32(lane) / (SIZE / 4), u32(lane) % (SIZE / 4) * 4));
+        let rows_at_once = select(lanes, FEWEST_LANES, IS_ONE_SIZE) / (SIZE / 4);
+        for (var down = 0; down < DOWN; down++) {
+            var quads: array<array<vec4f, ACROSS>, PASSES>;
+            UNROLL i < DOWN {
+                if down == i {
+                    UNROLL j < ACROSS {
+                        store_sums(sums[i * ACROSS + j], scratch, SUMS_PITCH);
+                        subgroupBarrier();
+                        UNROLL step < PASSES { quads[step][j] = get_singles(scratch + ((within.x + step * rows_at_once) & (SIZE - 1)) * SUMS_PITCH + within.y); }
+                        subgroupBarrier();
+                    }
+                }
+            }
+            UNROLL step < PASSES {
+                let row = within.x + step * rows_at_once;
+                let place = own + vec2i(down * SIZE + (row & (SIZE - 1)), within.y);
+                if SCALED {
+                    let of_row = 127 - (lines[place.x] >> 2u);
+                    UNROLL j < ACROSS { quads[step][j] *= bitcast<vec4f>((of_row - (four_lines(TILE_M + place.y + j * SIZE) >> vec4u(2u))) << vec4u(23u)); }
+                }
+                if row < SIZE { UNROLL j < ACROSS { put(tile.w, tile.z, corner.x + place.x, corner.y + place.y + j * SIZE, quads[step][j]); } }
+            }
+        }
+        return;
+    }
     for (var index = 0; index < DOWN * ACROSS; index++) {
         UNROLL i < DOWN { UNROLL j < ACROSS { if index == i * ACROSS + j { store_sums(sums[i * ACROSS + j], scratch, SUMS_PITCH); } } }
         subgroupBarrier();
@@ -177,12 +204,7 @@ fn run(group: i32, thread: i32) {
             let quad = u32(first + lane) % (SIZE * SIZE / 4);
             let within = vec2i(vec2u(quad / (SIZE / 4), quad % (SIZE / 4) * 4));
             let place = own + vec2i(index / ACROSS, index % ACROSS) * SIZE + within;
-            var values = get_singles(scratch + within.x * SUMS_PITCH + within.y);
-            if !is_plain {
-                values = unscaled(values, corner, place, steps);
-            } else if SCALED {
-                values *= bitcast<vec4f>((127 - (lines[place.x] >> 2u) - (four_lines(TILE_M + place.y) >> vec4u(2u))) << vec4u(23u));
-            }
+            let values = unscaled(get_singles(scratch + within.x * SUMS_PITCH + within.y), corner, place, steps);
             if first + lane < SIZE * SIZE / 4 { put(tile.w, tile.z, corner.x + place.x, corner.y + place.y, values); }
         }
         subgroupBarrier();
