@@ -52,8 +52,13 @@ fn a_gather_goes_before_a_cast_and_keeps_its_scalars_and_its_fault() {
     let (kernels, plan) = graph.keeping(&[rows]);
     assert_eq!((plan.faults[0].node, plan.results[0].node), (rows, rows));
     let Kernel::Gather(gather) = &kernels[0] else { panic!("the gather comes first") };
-    let addresses =
-        Addresses { inputs: &[1 << 20, 0], new_buffers: &[0], scratch: &[(0, 0)], faults: 0, imports: &[] };
+    let addresses = Addresses {
+        inputs: &[1 << 20, 0],
+        new_buffers: &[0],
+        scratch: &[(0, 0)],
+        faults: 0,
+        imports: &[],
+    };
     let source = plan.args(&[5, 0], &addresses)[gather.source.address as usize];
     assert_eq!(source, (1 << 20) + 5 * 4 * COLUMNS as u64);
 }
