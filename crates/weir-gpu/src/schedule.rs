@@ -167,7 +167,10 @@ fn whole_lanes(length: usize) -> usize {
 /// The width of masked vectors in a reduction of columns: twice [`LANES`] where that makes the loads
 /// of a large kernel 16 bytes wide. Each lane is a row of its own, so their number changes no sum.
 fn column_lanes(fused: &Fused) -> usize {
-    let is_narrow = |value: &Value| matches!(&value.op, Op::Load(from) if from.dtype.size() == 2 && from.strides.last() == Some(&1));
+    let is_narrow = |value: &Value| match &value.op {
+        Op::Load(from) => from.dtype.size() == 2 && from.strides.last() == Some(&1),
+        _ => false,
+    };
     let gains = fused.dims[fused.dims.len() - 1].is_multiple_of(2 * LANES)
         && fused.extent().elements() >= MIN_OCTET_ELEMENTS
         && fused.values.iter().any(is_narrow);

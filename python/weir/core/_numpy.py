@@ -118,7 +118,7 @@ class ReadError(BaseException):
 
 def _view_or_read_error(a: array) -> memoryview:
     try:
-        return memoryview(a)  # type: ignore[arg-type]
+        return memoryview(a)
     except Exception as error:
         raise ReadError(str(error)) from error
 
