@@ -12,6 +12,7 @@ import pytest
 import weir.core as mx
 import weir.nn as nn
 import weir.optimizers as optim
+from switches import on_wgpu
 from weir.core import distributed as dist
 from weir.nn.layers.distributed import fully_shard, shard_linear
 from weir.utils import tree_flatten
@@ -49,6 +50,8 @@ def on_cpu():
 
 def values():
     for name in [*DTYPES.split(), "complex64"]:
+        if name == "float64" and on_wgpu():
+            continue
         dtype = getattr(mx, name)
         parts = (everyones(2 * SIZE, 3) * 8).astype(mx.int32)
         parts = (parts + 1j * parts[::-1] if name == "complex64" else parts).astype(dtype)

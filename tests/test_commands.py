@@ -142,6 +142,7 @@ def test_info(python):
 
 def test_info_recommends_nothing_of_nvidias_without_a_card(python, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.delenv("WEIR_GPU", raising=False)
     output = python("-m", "weir", "info").lower()
     assert "nvidia" not in output and "pip install" not in output
 

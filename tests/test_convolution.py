@@ -7,7 +7,7 @@ import pytest
 
 import weir.core as mx
 from oracle import check_against_mlx, library, rows, scope
-from switches import switched
+from switches import may_use_cooperative_matrices, switched
 
 TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
 
@@ -322,8 +322,10 @@ def test_a_weight_of_zero_hides_its_pixel_exactly(device, rng, dtype, masked):
 
     out, _, dx, _ = reference(spike, abs(w), lambda _: cotangent_spike, padding=1)
     spiked = layer(x + spike, w, cotangent + cotangent_spike)
+    # Those take an image's bfloat16 as float16 at one scale, which the spike sets.
+    last_bit = 2**-7 if dtype == "bfloat16" and may_use_cooperative_matrices() else 0
     for got, want, reach in zip(spiked, layer(x, w, cotangent), [out, dx], strict=True):
-        np.testing.assert_array_equal(got[reach == 0], want[reach == 0])
+        np.testing.assert_allclose(got[reach == 0], want[reach == 0], last_bit)
 
 
 SMALL = [

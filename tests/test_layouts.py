@@ -8,7 +8,7 @@ import pytest
 
 import weir.core as mx
 from cases import assert_close, to_weir
-from switches import on_wgpu, switched
+from switches import on_metal, switched
 
 #: The shape in memory, and the axes' order in the view.
 PERMUTED = [
@@ -37,7 +37,7 @@ def test_a_permuted_input_gives_the_bits_of_its_copy(device, rng, shape, order, 
     for number, function in enumerate(functions):
         with switched(poison=1, threads=1 + number % 3):
             got, want = (np.array(function(a).astype(mx.float32)) for a in (view, copy))
-        np.testing.assert_allclose(got, want, 1e-5 if on_wgpu() else 0, err_msg=str(number))
+        np.testing.assert_allclose(got, want, 1e-5 if on_metal() else 0, err_msg=str(number))
 
 
 @pytest.mark.parametrize("shape", [(300, 1030), (70, 9000), (1500, 200), (3, 100_001)], ids=str)
@@ -47,7 +47,7 @@ def test_large_arrays_reduce_alike_alone_and_fused(device, rng, shape):
     for axis in (0, 1, None):
         alone = a.sum(axis)
         assert_close(alone, host.sum(axis, np.float64), 1e-4)
-        np.testing.assert_allclose(alone, (a * 2 / 2).sum(axis), 0, 1e-3 if on_wgpu() else 0)
+        np.testing.assert_allclose(alone, (a * 2 / 2).sum(axis), 0, 1e-3 if on_metal() else 0)
     assert_close(a - a.max(1, keepdims=True), host - host.max(1, keepdims=True), 0)
     host[2, 7] = np.nan
     assert_close(mx.array(host).max(0), host.max(0), 0)

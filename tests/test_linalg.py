@@ -184,6 +184,13 @@ def test_awkward_matrices_in_float32(device, rng, shape, scale):
             check(basis.T @ basis, np.eye(basis.shape[1]))
 
 
+@pytest.mark.parametrize("shape", [(300, 300), (400, 250), (250, 400)])
+def test_lu_with_subnormal_pivots(device, rng, shape):
+    a = rng.standard_normal((shape[0], 3)) @ rng.standard_normal((3, shape[1]))
+    order, lower, upper = map(np.array, mx.linalg.lu(to_weir(a * 1e-33)))
+    np.testing.assert_allclose(lower[order] @ (upper.astype(np.float64) / 1e-33), a, 0, 1e-4)
+
+
 def test_qr_of_numbers_near_the_least(rng):
     a = (1e-37 * rng.standard_normal((9, 6))).astype(np.float32)
     q, r = (np.array(part).astype(float) for part in mx.linalg.qr(mx.array(a), stream=mx.cpu))

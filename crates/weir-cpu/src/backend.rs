@@ -41,6 +41,7 @@ pub fn open() -> Result<Box<dyn Backend>> {
             attention_mask_gradient: false,
             joined_attention_gradients: true,
             shared_scatter_sort: false,
+            bindings: usize::MAX,
             widening_matmul_rows: 8,
             takes_epilogue: Some(crate::epilogue::takes),
             row_tiling: Some(weir_ir::RowTiling { min_bytes: 64 << 20, rows: 512 }),

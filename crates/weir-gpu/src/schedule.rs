@@ -219,6 +219,7 @@ fn reduction(fused: Fused, split: RowSplit, limits: Limits) -> FusedLaunch {
     let run = match (masks_lanes, extent.inner) {
         (true, 1) => LANES,
         (true, _) => column_lanes(&fused),
+        (false, 1) => whole_lanes(extent.reduced),
         (false, _) => whole_lanes(counts[last]),
     };
     let (traversal, lanes, unroll, mut grid) = if extent.inner == 1 {

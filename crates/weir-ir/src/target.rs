@@ -24,6 +24,8 @@ pub struct Target {
     pub gather_in_scatter: bool,
     /// Whether they take [`crate::kernel::Scatter::sort`].
     pub shared_scatter_sort: bool,
+    /// The arrays that one kernel reaches in place. Any more are copied for it.
+    pub bindings: usize,
     /// Whether it runs such a kernel, and gains by it.
     pub takes_epilogue: Option<fn(&WithEpilogue) -> bool>,
     /// The most rows of a float32 matmul that widens 16-bit weights as it reads them.

@@ -124,6 +124,7 @@ impl Adapter {
                 attention_mask_gradient: false,
                 joined_attention_gradients: false,
                 shared_scatter_sort: true,
+                bindings: abilities.bindings,
                 widening_matmul_rows: 0,
                 takes_epilogue: None,
                 row_tiling: None,

@@ -80,6 +80,7 @@ impl Device {
                     attention_mask_gradient: true,
                     joined_attention_gradients: true,
                     shared_scatter_sort: true,
+                    bindings: usize::MAX,
                     widening_matmul_rows: 0,
                     takes_epilogue: Some(match gpu.abilities.has_wgmma() {
                         true => |it| reduction_takes_epilogue(it) || takes_epilogue(it),

@@ -6,7 +6,7 @@
 // column, and `threadIdx.y` the row.
 template <class T, bool IN_SHARED> struct Tile {
     T* corner;
-    int pitch;
+    int pitch, step = 1;
 
     INLINE Tile(Args& in) {
         extern __shared__ f64 shared_tile[];
@@ -16,7 +16,9 @@ template <class T, bool IN_SHARED> struct Tile {
         pitch = in.next();
     }
 
-    INLINE T& operator()(int i, int j) const { return corner[i * pitch + j]; }
+    INLINE Tile(const Matrix<T>& whole) : corner(whole.corner), pitch(whole.down), step(whole.across) {}
+
+    INLINE T& operator()(int i, int j) const { return corner[i * pitch + j * step]; }
 
     // The rank-1 update `a(i, j) -= a(i, k) * a(k, j)`, for the rows `top..bottom` and the columns
     // `left..right`. With `LOWER`, what is above the diagonal may be left out.
@@ -106,6 +108,25 @@ template <class T, bool IN_SHARED> INLINE void small_lu(Args in) {
     each_place(rows, columns, [&](int i, int j) { a(i, j) = from(i, j); });
     factorize_lu(a, rows, columns, [&](int k, int other) { pivots(k, 0) = other + 1; });
     each_place(rows, columns, [&](int i, int j) { to(i, j) = a(i, j); });
+}
+
+// GETRF multiplies by the reciprocal of a pivot, which overflows if that is subnormal. So where a finite
+// matrix has got factors that are not, a block makes them again. Those always show in the diagonal, or
+// in the column of its last element.
+template <class T> INLINE void mend_lu(Args in) {
+    const Matrix<T> from(in, blockIdx.x), factors(in, blockIdx.x);
+    const Matrix<i64> pivots(in, blockIdx.x);
+    const int rows = in.next(), columns = in.next(), last = min(rows, columns) - 1;
+    bool is_finite = true;
+    const auto look_at = [&](T x) { is_finite &= fabs(x) < highest<T>(); };
+    each(0, rows, [&](int i) { look_at(factors(i, min(i, last))); });
+    if (__syncthreads_and(is_finite)) return;
+    is_finite = true;
+    each_place(rows, columns, [&](int i, int j) { look_at(from(i, j)); });
+    if (!__syncthreads_and(is_finite)) return;
+    const Tile<T, false> a(factors);
+    each_place(rows, columns, [&](int i, int j) { a(i, j) = from(i, j); });
+    factorize_lu(a, rows, columns, [&](int k, int other) { pivots(k, 0) = other + 1; });
 }
 
 // The right-hand side stands beside the matrix. A `half` is as in `copy_matrix`: 1 reads the lower

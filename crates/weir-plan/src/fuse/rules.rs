@@ -19,6 +19,8 @@ const MAX_PARTS: usize = 16;
 const MAX_DIMS: usize = 6;
 /// On a GPU each is a long stretch of code, which one small block would fetch just to run it once.
 const MAX_REDUCTIONS: usize = 8;
+/// A smaller operand costs little to copy.
+const MIN_BOUND_BYTES: usize = 256 << 10;
 /// A group takes no more members once this many large temporaries were made while it held one.
 const MAX_WAIT: u32 = 4;
 /// A kernel of this many elements takes about as long as a launch.
@@ -423,12 +425,19 @@ impl Builder {
             exprs.iter().filter(|&&id| is_kind(&self.fusion.exprs[id as usize].0)).count()
         };
         let is_within = |most: usize, is_kind| exprs.len() <= most || count(is_kind) <= most;
+        // A large operand is not to be copied for want of a binding. A store and the copies take two.
+        let room = self.target.bindings - 2;
+        let is_large = |id: &&ExprId| match &self.fusion.exprs[**id as usize].0 {
+            Expr::Load(from) => self.buffers[from.buffer].bytes() >= MIN_BOUND_BYTES,
+            _ => false,
+        };
         !attempt.may_remat
             || boundaries.windows(2).all(|pair| pair[1] % pair[0] == 0)
                 && boundaries.len() < MAX_DIMS
                 && exprs.len() <= MAX_VALUES
                 && *parts <= MAX_PARTS
                 && is_within(MAX_LOADS, |expr| matches!(expr, Expr::Load(_)))
+                && (room >= MAX_LOADS || exprs.iter().filter(is_large).count() <= room)
                 && (attempt.split.is_none()
                     || self.target.is_host
                     || is_within(MAX_REDUCTIONS, |it| {

@@ -30,6 +30,7 @@ const GPU: Target = Target {
     attention_mask_gradient: true,
     joined_attention_gradients: true,
     shared_scatter_sort: true,
+    bindings: usize::MAX,
     widening_matmul_rows: 0,
     takes_epilogue: None,
     row_tiling: None,

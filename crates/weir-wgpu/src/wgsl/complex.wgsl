@@ -24,7 +24,10 @@ fn abs_c64(z: vec2f) -> f32 {
     let scaled = z * unit_scale(z);
     return div_f32(sqrt_f32(dot(scaled, scaled)), unit_scale(z));
 }
-fn sign_c64(z: vec2f) -> vec2f { return select(z / abs_c64(z), vec2f(), eq_c64(z, vec2f())); }
+fn sign_c64(z: vec2f) -> vec2f {
+    let size = abs_c64(z);
+    return select(vec2f(div_f32(z.x, size), div_f32(z.y, size)), vec2f(), eq_c64(z, vec2f()));
+}
 fn div_c64(a: vec2f, b: vec2f) -> vec2f {
     if eq_c64(b, vec2f()) { return vec2f(div_f32(a.x, 0), div_f32(a.y, 0)); }
     if is_infinite(abs_c64(b)) && is_finite(a.x) && is_finite(a.y) { return vec2f(); }

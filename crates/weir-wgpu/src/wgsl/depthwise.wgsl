@@ -34,8 +34,23 @@ fn element_at(position: i32, spread: i32) -> i32 {
     return select(-1, element, element * spread == position);
 }
 
+fn position_of(place: vec4i, tap: vec3i) -> vec3i {
+    return place.xyz * vec3i(p.step0, p.step1, p.step2) + tap * vec3i(p.dilation0, p.dilation1, p.dilation2) - vec3i(p.padding0, p.padding1, p.padding2);
+}
+
+// A window has zeros outside the image, which turn a factor that is not finite into NaN. So a sum that is
+// NaN is taken again by this, which leaves those terms out.
+fn add_if_inside(sum: vec4f, factor: vec4f, place: vec4i, tap: vec3i, channel: i32) -> vec4f {
+    let position = position_of(place, tap);
+    let at = vec3i(element_at(position.x, p.spread0), element_at(position.y, p.spread1), element_at(position.z, p.spread2));
+    if any(vec3u(at) >= vec3u(vec3i(p.lengths0, p.lengths1, p.lengths2))) { return sum; }
+    let offset = (((place.w * p.lengths0 + at.x) * p.lengths1 + at.y) * p.lengths2 + at.z) * p.groups + channel;
+    return fma(factor, image_quad(offset, p.groups - channel), sum);
+}
+fn are_nans(sum: vec4f) -> vec4<bool> { return (bitcast<vec4u>(sum) & vec4u(0x7fffffffu)) > vec4u(infinity_bits()); }
+
 fn load_window(place: vec4i, tap: vec3i, channel: i32) -> Window {
-    let start = place.xyz * vec3i(p.step0, p.step1, p.step2) + tap * vec3i(p.dilation0, p.dilation1, p.dilation2) - vec3i(p.padding0, p.padding1, p.padding2);
+    let start = position_of(place, tap);
     let first = element_at(start.x, p.spread0);
     let middle = element_at(start.y, p.spread1);
     let length = select(0u, u32(p.lengths2), (u32(first) < u32(p.lengths0)) & (u32(middle) < u32(p.lengths1)));

@@ -1,5 +1,17 @@
 // The output of `depthwise.wgsl`, or the input's gradient. `other` is the weights, as `[taps, groups]`.
 
+fn mended(sum: vec4f, place: vec4i, channel: i32) -> vec4f {
+    var again = vec4f();
+    for (var number = 0u; number < u32(p.taps0 * p.taps1 * p.taps2); number++) {
+        var rest = number;
+        let last = take(&rest, p.taps2);
+        let middle = take(&rest, p.taps1);
+        let tap = vec3i(i32(rest), middle, last);
+        again = add_if_inside(again, other_loose(tap_offset(tap, channel), p.groups - channel), place, tap, channel);
+    }
+    return select(sum, again, are_nans(sum));
+}
+
 fn run(group: i32, thread: i32) {
     var unit = u32(group * THREADS + thread);
     if unit >= u32(p.units) { return; }
@@ -21,6 +33,16 @@ fn run(group: i32, thread: i32) {
                 UNROLL j < WIDTH { sums[j] += part[j]; }
             }
         }
+    }
+    var total = vec4f();
+    UNROLL j < WIDTH { total += sums[j]; }
+    if any(are_nans(total)) {
+        var kept: array<vec4f, WIDTH>;
+        UNROLL j < WIDTH { kept[j] = sums[j]; }
+        for (var n = 0; n < min(WIDTH, p.places2 - place.z); n++) {
+            out_put(place_offset(place, channel) + n * p.groups, p.groups - channel, mended(kept[n], place + vec4i(0, 0, n, 0), channel));
+        }
+        return;
     }
     UNROLL j < WIDTH {
         if place.z + j < p.places2 { out_put(place_offset(place, channel) + j * p.groups, p.groups - channel, sums[j]); }

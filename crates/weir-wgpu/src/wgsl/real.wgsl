@@ -82,8 +82,12 @@ fn min_f32(a: f32, b: f32) -> f32 { return select_bits(b, a, lt_f32(a, b) | is_n
 
 // A GPU multiplies by a reciprocal. One step of Newton's method makes exact quotients exact.
 fn div_f32(a: f32, b: f32) -> f32 {
-    let rough = a / b;
-    let refined = fma(fma(-rough, b, a), 1.0 / b, rough);
+    // A huge divisor's reciprocal would be subnormal, and so perhaps 0.
+    let is_huge = magnitude(b) > 0x7e000000u;
+    let top = select(a, a * 0.25, is_huge);
+    let bottom = float(bitcast<u32>(b) - select(0u, 2u << 23u, is_huge));
+    let rough = top / bottom;
+    let refined = fma(fma(-rough, bottom, top), 1.0 / bottom, rough);
     let ordinary = select(rough, refined, REFINES & is_finite(refined) & (rough != 0.0));
     let sign = (bitcast<u32>(a) ^ bitcast<u32>(b)) & 0x80000000u;
     let limit = float(sign | select(0u, infinity_bits(), magnitude(a) > magnitude(b)));
@@ -221,7 +225,7 @@ fn tan_f32(x: f32) -> f32 {
 
 fn atan2_f32(y: f32, x: f32) -> f32 {
     if is_nan(x) || is_nan(y) { return nan(); }
-    var ratio = min(abs(x), abs(y)) / max(abs(x), abs(y));
+    var ratio = div_f32(min(abs(x), abs(y)), max(abs(x), abs(y)));
     if is_infinite(x) || is_infinite(y) { ratio = 0; }
     if magnitude(x) == magnitude(y) { ratio = select(1.0, 0.0, magnitude(x) == 0u); }
     let is_large = ratio > 0.41421356;

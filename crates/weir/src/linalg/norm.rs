@@ -2,7 +2,9 @@
 
 use super::svdvals;
 use crate::ops::{self, AxisSet};
+use crate::primitive::bind;
 use crate::primitives::moments::Statistic;
+use crate::primitives::p_norm::PNorm;
 use crate::{Array, Result};
 use weir_ir::invalid;
 
@@ -47,23 +49,12 @@ fn vector_norm(a: &Array, power: f64, axis: isize) -> Result<Array> {
         0.0 => ops::count_nonzero(a, Some(&[axis]), true),
         1.0 => total(&sizes),
         _ if power.is_infinite() => extreme(&sizes, power, axis),
-        _ => p_norm(&ops::widen(&sizes)?, power, axis),
+        _ => {
+            let axis = if axis < 0 { axis } else { axis - a.ndim() as isize };
+            bind(PNorm { power, axis }, &[&ops::widen(&sizes)?])
+        }
     }?;
     ops::astype(&norms, a.dtype())
-}
-
-/// Of magnitudes, which are divided by the one that counts most, so that no power overflows. An
-/// element of 0 has the slope 0.
-fn p_norm(sizes: &Array, power: f64, axis: isize) -> Result<Array> {
-    let one = Array::scalar(1, sizes.dtype());
-    let unit = match sizes.size() {
-        0 => one.clone(),
-        _ => ops::finite_or_zero(&extreme(&ops::stop_gradient(sizes)?, power, axis)?)?,
-    };
-    let unit = ops::select(&unit, &unit, &one)?;
-    let ratios = ops::keep(sizes, &(sizes / &unit)?)?;
-    let total = ops::sum(&ops::powf(&ratios, power)?, Some(&[axis]), true)?;
-    ops::powf(&total, power.recip())? * unit
 }
 
 fn matrix_norm(a: &Array, order: Order, row: isize, column: isize) -> Result<Array> {

@@ -20,6 +20,7 @@ pub(crate) mod masked_product;
 pub(crate) mod matmul;
 pub(crate) mod moments;
 pub(crate) mod norm;
+pub(crate) mod p_norm;
 pub(crate) mod reduce;
 pub(crate) mod rotate;
 pub(crate) mod scan;

@@ -31,6 +31,8 @@ struct Normalized {
     inverse_std: Array,
     /// What the rows were multiplied by.
     scale: Option<Array>,
+    /// Whether the product of those two may be subnormal, which some GPUs take for 0.
+    may_vanish: bool,
 }
 
 impl Normalized {
@@ -138,7 +140,7 @@ impl Normalize {
     fn from_statistics(x: &Array, centering: &[&Array], inverse_std: &Array) -> Result<Normalized> {
         let values = xmuly(&centered(x, centering)?, inverse_std)?;
         let scale = centering.first().copied().cloned();
-        Ok(Normalized { values, inverse_std: inverse_std.clone(), scale })
+        Ok(Normalized { values, inverse_std: inverse_std.clone(), scale, may_vanish: false })
     }
 
     /// Without statistics among the inputs, there is no wider float, and each row is scaled.
@@ -151,7 +153,8 @@ impl Normalize {
         let (x, scale) = (self.center(x)?, (1.0 / unit)?);
         let eps = ((&scale * self.eps)? * &scale)?;
         let inverse_std = ops::rsqrt(&(row_mean(&ops::square(&x)?)? + eps)?)?;
-        Ok(Normalized { values: xmuly(&x, &inverse_std)?, inverse_std, scale: Some(scale) })
+        let values = xmuly(&x, &inverse_std)?;
+        Ok(Normalized { values, inverse_std, scale: Some(scale), may_vanish: true })
     }
 
     fn normalize_saved(self, saved: &Saved) -> Result<Normalized> {
@@ -171,12 +174,16 @@ impl Normalize {
 
     /// The Jacobian of [`Normalize::normalize`], which is symmetric, times `t`.
     fn project(self, normalized: &Normalized, t: Array) -> Result<Array> {
-        let inputs = [&t, &normalized.values, &normalized.slope()?];
-        composite("norm's Jacobian", &[self.centers.into()], &inputs, |inputs| {
+        let last = normalized.scale.as_ref().filter(|_| normalized.may_vanish);
+        let slope =
+            if last.is_some() { normalized.inverse_std.clone() } else { normalized.slope()? };
+        let inputs = [&t, &normalized.values, &slope];
+        let projected = composite("norm's Jacobian", &[self.centers.into()], &inputs, |inputs| {
             let (t, values, slope) = (inputs[0], inputs[1], inputs[2]);
             let along = xmuly(&row_mean(&xmuly(t, values)?)?, values)?;
             xmuly(&(self.center(t.clone())? - along)?, slope)
-        })
+        })?;
+        last.into_iter().try_fold(projected, |projected, scale| projected * scale)
     }
 }
 

@@ -96,6 +96,7 @@ impl Steps<'_, '_> {
         let pivots = self.temporary([rows.min(columns), 1], DType::I64);
         self.call(Routine::Getrf, &[a, pivots])?;
         self.restore_nans(a);
+        self.mend_lu(a, pivots);
         self.follow_rows(pivots, swaps_and_order);
         Ok(())
     }

@@ -107,6 +107,18 @@ impl<'a, 'b> Steps<'a, 'b> {
         self.launch("restore_nans", &[factors], grid, arguments);
     }
 
+    pub fn mend_lu(&mut self, factors: Matrices, pivots: Matrices) {
+        let shape @ [rows, columns] = self.batch.op.matrix();
+        // The kernel's offsets have 32 bits.
+        if i32::try_from(rows * columns).is_ok() {
+            let mut arguments = Arguments::default();
+            arguments.matrices(&[self.input(0, shape), factors, pivots]).size(rows).size(columns);
+            // The factors are column-major, so the threads go down them.
+            let grid = Grid { blocks: [self.batch.count, 1], threads: [1, MAX_BLOCK] };
+            self.launch("mend_lu", &[factors], grid, arguments);
+        }
+    }
+
     /// Writes what are the last two results of LU.
     pub fn follow_rows(&mut self, pivots: Matrices, [swaps, order]: [Matrices; 2]) {
         let (grid, mut arguments) = self.thread_for_each(&[order.spacing]);
