@@ -100,6 +100,13 @@ impl Step {
 }
 
 impl Program {
+    /// For each buffer, its loads, and one more if it is a result.
+    pub fn uses(&self) -> Vec<u32> {
+        let mut uses: Vec<u32> = self.buffers.iter().map(|it| it.is_live_out.into()).collect();
+        self.steps.iter().flat_map(|step| &step.reads).for_each(|&buffer| uses[buffer] += 1);
+        uses
+    }
+
     /// The buffer that an address lies in.
     pub fn buffer_at(&self, address: Arg) -> BufferId {
         let ArgSource::Address(buffer, _) = self.args[address as usize] else {

@@ -110,12 +110,12 @@ impl Launcher for Lowering<'_> {
             take(Some(&mut store.to.address), &mut store.to.strides);
         }
         dims.fill(0);
-        // Threads past the end of a dimension also compute offsets, so this leaves room.
         if !nest.masks_lanes {
             // It starts where the kernel before it ended, since that part is still in L2.
             self.went_backwards = !self.went_backwards;
             arguments.flag(self.went_backwards);
         }
+        // Threads past the end of a dimension also compute offsets, so this leaves room.
         let source = FusedSource { nest, has_64_bit_offsets: largest_offset >= 1 << 30 };
         self.launch(Body::Fused(source), grid, arguments);
         Ok(())

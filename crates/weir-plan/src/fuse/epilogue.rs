@@ -17,9 +17,7 @@ const REACH: usize = 8;
 
 pub(crate) fn attach_epilogues(program: &mut Program, target: &Target) {
     let Some(takes) = target.takes_epilogue else { return };
-    // Each load counts, and a result counts as one more.
-    let mut uses: Vec<u32> = program.buffers.iter().map(|it| it.is_live_out.into()).collect();
-    program.steps.iter().flat_map(|step| &step.reads).for_each(|&buffer| uses[buffer] += 1);
+    let mut uses = program.uses();
 
     let mut done: Vec<Step> = Vec::with_capacity(program.steps.len());
     for step in std::mem::take(&mut program.steps) {

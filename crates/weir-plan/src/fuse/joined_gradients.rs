@@ -12,8 +12,7 @@ pub(crate) fn write_gradients_joined(program: &mut Program) {
     if !program.steps.iter().any(is_backward) {
         return;
     }
-    let mut uses: Vec<u32> = program.buffers.iter().map(|it| it.is_live_out.into()).collect();
-    program.steps.iter().flat_map(|step| &step.reads).for_each(|&buffer| uses[buffer] += 1);
+    let uses = program.uses();
 
     let (mut done, mut last) = (Vec::<Step>::with_capacity(program.steps.len()), None);
     for step in std::mem::take(&mut program.steps) {

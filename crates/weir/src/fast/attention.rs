@@ -130,9 +130,9 @@ pub(crate) fn composed(scoring: Scoring, inputs: &[Array]) -> Result<Array> {
                 scores = (scores + mask)?;
             }
             // What is hidden may be a NaN, among the scores and again among the weights.
-            let hide =
-                |a: &Array, with: f64| ops::select(&seen, a, &Array::scalar(with, a.dtype()));
-            let weights = hide(&weights(hide(&scores, f64::NEG_INFINITY)?, sinks)?, 0.0)?;
+            let hidden = Array::scalar(f64::NEG_INFINITY, scores.dtype());
+            let weights =
+                ops::keep(&seen, &weights(ops::select(&seen, &scores, &hidden)?, sinks)?)?;
             MaskedProduct::Weighted.of(&by_kv_head(&weights)?, v, &pairs)?
         }
     };

@@ -27,7 +27,7 @@ impl MaskedProduct {
 }
 
 fn finite_part(a: &Array) -> Result<Array> {
-    ops::select(&ops::isfinite(a)?, a, &Array::scalar(0, a.dtype()))
+    ops::keep(&ops::isfinite(a)?, a)
 }
 
 impl Primitive for MaskedProduct {
