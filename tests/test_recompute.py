@@ -74,6 +74,25 @@ def test_a_refusal_says_how_much_would_be_enough(device, rng):
         mx.set_memory_cap(None)
 
 
+def test_no_cap_is_refused_above_one_that_is_enough(device, rng):
+    """The convolution's workspace is memory too, beside that of the plan's arrays."""
+    filters = mx.array(rng.normal(size=(512, 12, 512)).astype(np.float32))
+    step = make_step(reads_inside=False)
+
+    def with_convolution(weights, x):
+        loss, gradients = step(weights, x)
+        return loss + mx.conv1d(x.reshape(1, -1, 512)[:, :64], filters).sum(), gradients
+
+    before, measure = peak_and_bytes(with_convolution, rng)
+    free_peak, expected = measure()
+    try:
+        for cap in [*range(free_peak // 3, free_peak, 20 * MIB), free_peak - 4096]:
+            mx.set_memory_cap(before + cap)
+            assert measure()[1] == expected
+    finally:
+        mx.set_memory_cap(None)
+
+
 def block(hidden, w):
     return hidden + mx.tanh(mx.tanh(hidden @ w) @ w.T)
 

@@ -28,7 +28,7 @@ impl Engine {
         // Evicting comes before a search for a leaner plan.
         let can_evict = self.evictable.has_any(device);
         let planned_budget = if can_evict { usize::MAX } else { budget };
-        let plan = || match planned.filter(|(cached, _)| cached.plan.suits(planned_budget)) {
+        let plan = || match planned.filter(|(cached, _)| cached.suits(planned_budget)) {
             Some(planned) => Ok(planned),
             None => CachedPlan::new(partition.graph()?, device, planned_budget),
         };

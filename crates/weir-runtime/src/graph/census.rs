@@ -2,7 +2,7 @@
 
 use super::{Node, NodeState};
 use crate::device::Device;
-use crate::memory::{MemoryStats, byte_counts, readable};
+use crate::memory::{MemoryStats, byte_counts, readable, readable_at_least};
 use crate::profile::{self, Census, Hold, Holder, grouped};
 use foldhash::HashMap;
 use parking_lot::Mutex;
@@ -99,7 +99,7 @@ pub(crate) fn explain_refusal(
     if let Some(arrays) = largest(grouped(makes), describe) {
         message += &format!(" The work computes, lazy arrays included: {arrays}.");
     }
-    let enough = readable(total.saturating_add(bytes / 64));
+    let enough = readable_at_least(total.saturating_add(bytes / 64));
     Error::OutOfMemory(format!("{message} This work would fit in {enough} in all."))
 }
 

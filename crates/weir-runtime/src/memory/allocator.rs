@@ -189,7 +189,7 @@ impl Allocator {
         let state = &mut *self.state.lock();
         self.obey_limits(state)?;
         let free = self.soft_ceiling(state).saturating_sub(state.used);
-        // The rest is for the back end's workspace, and the unused ends of pages.
+        // The rest is for the unused ends of blocks and pages.
         Ok(free - free / 32)
     }
 
@@ -375,10 +375,20 @@ impl Allocator {
 }
 
 pub(crate) fn readable(bytes: usize) -> String {
+    in_units(bytes, f64::round)
+}
+
+/// Rounded up, for a size that a user may set as a limit.
+pub(crate) fn readable_at_least(bytes: usize) -> String {
+    in_units(bytes, f64::ceil)
+}
+
+fn in_units(bytes: usize, round: fn(f64) -> f64) -> String {
     let power = (bytes.max(1).ilog2() / 10).min(4);
     let unit = ["bytes", "KiB", "MiB", "GiB", "TiB"][power as usize];
     let digits = usize::from(power > 0);
-    format!("{:.digits$} {unit}", bytes as f64 / 1024f64.powi(power as i32))
+    let tenths = round(bytes as f64 * 10.0 / 1024f64.powi(power as i32));
+    format!("{:.digits$} {unit}", tenths / 10.0)
 }
 
 #[cfg(test)]

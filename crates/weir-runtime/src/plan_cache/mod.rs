@@ -42,6 +42,8 @@ pub(crate) struct CachedPlan {
     pub plan: Plan,
     /// The memory budget that it was planned for.
     budget: usize,
+    /// What a budget must leave over for the program's workspace.
+    reserve: usize,
     pub splitter: Mutex<Splitter>,
     target: &'static Target,
     /// A launch takes this out while it runs.
@@ -61,19 +63,20 @@ impl CachedPlan {
     ) -> Result<Planned> {
         let backend = device.backend()?;
         let target = &backend.info().target;
-        let (kernels, plan) = weir_plan::plan(&graph, target, budget);
-        if DEBUG.get() >= 2 {
-            weir_plan::explain(&graph, target, budget, &mut |pass, made| {
-                eprint!("== {pass}\n{made}")
-            });
-        }
-        if DEBUG.get() >= 1 {
-            let (nodes, bytes) = (graph.nodes.len(), plan.bytes());
-            eprintln!("A plan for {nodes} nodes on the {device} takes {bytes} bytes:");
-            kernels.iter().for_each(|kernel| eprintln!("  {kernel}"));
-        }
-        let splitter = Mutex::new(Splitter::new(&kernels, backend));
-        let program = backend.prepare_concurrent(kernels, &plan.overlaps)?;
+        // Only prepared kernels know their workspace. A plan that leaves no room for it is made again.
+        let mut reserve = 0;
+        let (plan, planned_budget, splitter, program) = loop {
+            let planned_budget = budget.saturating_sub(reserve);
+            let (kernels, plan) = weir_plan::plan(&graph, target, planned_budget);
+            print_if_asked(&graph, device, (target, planned_budget), (&kernels, &plan));
+            let splitter = Mutex::new(Splitter::new(&kernels, backend));
+            let program = backend.prepare_concurrent(kernels, &plan.overlaps)?;
+            let had_room = program.workspace_bytes() <= reserve;
+            reserve = reserve.max(program.workspace_bytes());
+            if had_room || plan.suits(budget.saturating_sub(reserve)) {
+                break (plan, planned_budget, splitter, program);
+            }
+        };
         if plan.was_searched_for() {
             // Memory is short, and the other candidates took megabytes.
             weir_cpu::trim_heap();
@@ -84,12 +87,18 @@ impl CachedPlan {
             graph,
             origins,
             plan,
-            budget,
+            budget: planned_budget,
+            reserve,
             splitter,
             program: in_cache,
             profiled,
         };
         Ok((cached, program))
+    }
+
+    /// Whether planning again for `budget` would gain little.
+    pub fn suits(&self, budget: usize) -> bool {
+        self.plan.suits(budget.saturating_sub(self.reserve))
     }
 
     fn take_program(&self) -> Option<Box<dyn Program>> {
@@ -100,6 +109,23 @@ impl CachedPlan {
         // The device has taken the kernels, and planning again gives the same ones.
         let (kernels, _) = weir_plan::plan(&self.graph, self.target, self.budget);
         kernels.iter().map(Kernel::to_string).collect()
+    }
+}
+
+/// What `WEIR_DEBUG` shows of a new plan.
+fn print_if_asked(
+    graph: &Graph,
+    device: Device,
+    (target, budget): (&Target, usize),
+    (kernels, plan): (&[Kernel], &Plan),
+) {
+    if DEBUG.get() >= 2 {
+        weir_plan::explain(graph, target, budget, &mut |pass, made| eprint!("== {pass}\n{made}"));
+    }
+    if DEBUG.get() >= 1 {
+        let (nodes, bytes) = (graph.nodes.len(), plan.bytes());
+        eprintln!("A plan for {nodes} nodes on the {device} takes {bytes} bytes:");
+        kernels.iter().for_each(|kernel| eprintln!("  {kernel}"));
     }
 }
 
@@ -162,7 +188,7 @@ impl PlanCache {
         if let Some(entry) = self.entries.get_mut(&hash)
             && entry.device == device
             && entry.key == *key
-            && entry.cached.plan.suits(budget)
+            && entry.cached.suits(budget)
             && let Some(program) = entry.cached.take_program()
         {
             HITS.fetch_add(1, Relaxed);
