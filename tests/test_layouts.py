@@ -64,6 +64,44 @@ def test_batches_of_tiny_products(device, rng, sizes):
         np.testing.assert_array_equal(to_weir(a) @ shared, to_weir(a) @ copied)
 
 
+@pytest.mark.parametrize("batches", [((700,), (700,)), ((9, 1), (1, 70)), ((70, 3), (70, 1))])
+def test_tiny_products_in_batches_that_broadcast(device, rng, batches):
+    for rows, depth, columns in [(2, 2, 2), (3, 3, 1), (4, 1, 3), (1, 4, 2), (2, 9, 2)]:
+        a = rng.integers(-9, 10, (*batches[0], depth, rows))
+        b = rng.integers(-9, 10, (*batches[1], depth, columns))
+        got = mx.array(a, mx.float32).swapaxes(-1, -2)[::-1] @ mx.array(b, mx.float32)
+        np.testing.assert_array_equal(got, a.mT[::-1] @ b)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float16", "float32", "int64"])
+@pytest.mark.parametrize("seed", range(6))
+def test_short_last_axes(device, dtype, seed):
+    """Such as points, colours and pooling windows. Whole numbers make every sum exact."""
+    rng = np.random.default_rng(seed)
+    shape = (rng.choice([5, 300, 1100]), *rng.choice([2, 3, 4, 7, 13], 2 + seed % 2))
+    host = rng.integers(-4, 5, shape).astype(dtype)
+    order, rows = (0, *rng.permutation(range(1, host.ndim))), rng.integers(0, 5, 20)
+    functions = [
+        lambda m, a: a.transpose(*map(int, order)) + 1,
+        lambda m, a: a[:, :1] * a + a[0, ..., :1],
+        lambda m, a: m.concatenate([a[..., 1:], a[:, ::-1]], -1),
+        lambda m, a: m.repeat(a, 3, -2),
+        lambda m, a: a - a.max(-2, keepdims=True),
+        lambda m, a: a.sum(1),
+        lambda m, a: a.min((1, -1)),
+        lambda m, a: m.cumsum(a, -1),
+        lambda m, a: m.cumsum(a, -2),
+    ]
+    for number, function in enumerate(functions):
+        with switched(poison=1, threads=1 + number % 3):
+            got = function(mx, mx.array(host))
+            np.testing.assert_array_equal(got, function(np, host), err_msg=str(number))
+    target, updates = host[:5, 0].reshape(5, -1).copy(), host[rows, 1].reshape(20, -1)
+    got = np.array(mx.array(target).at[mx.array(rows)].add(mx.array(updates)))
+    np.add.at(target, rows, updates)
+    np.testing.assert_array_equal(got, target)
+
+
 @pytest.mark.parametrize("name", ["add", "multiply", "maximum"])
 def test_updates_of_every_float16(device, rng, name):
     a = np.arange(1 << 16, dtype=np.uint16).view(np.float16).reshape(256, 256)

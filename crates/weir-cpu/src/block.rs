@@ -56,6 +56,35 @@ pub unsafe fn copy(size: usize, to: Block, from: Block, rows: usize, columns: us
     with_size!(size, |T| unsafe { copy_as::<T>(to, from, rows, columns) })
 }
 
+/// Copies planes that are each a block. Both sides come with the stride from one plane to the next.
+///
+/// # Safety
+/// As for [`copy`], in every plane.
+#[inline]
+pub unsafe fn copy_planes(
+    size: usize,
+    to: (Block, isize),
+    from: (Block, isize),
+    [planes, rows, columns]: [usize; 3],
+) {
+    // A call costs as much as many short rows, so the fewer of planes and rows are counted here.
+    // But a square that is transposed in registers stays whole.
+    let transposes = from.0.row_stride == 1 && rows.min(columns) >= CHUNK;
+    let swaps = rows < planes && columns * size <= 2 * size_of::<Line>() && !transposes;
+    let part = |(block, plane_stride): (Block, isize), index: usize| match swaps {
+        true => Block { row_stride: plane_stride, ..block.at(index, 0, size) },
+        false => Block {
+            start: block.start.wrapping_offset((index * size) as isize * plane_stride),
+            ..block
+        },
+    };
+    let (count, height) = if swaps { (rows, planes) } else { (planes, rows) };
+    for index in 0..count {
+        // SAFETY: the caller's promise.
+        unsafe { copy(size, part(to, index), part(from, index), height, columns) };
+    }
+}
+
 /// Copies a run of a few kilobytes. `memcpy` would use string instructions, which at that length
 /// take up to three times as long on AMD's processors.
 ///
@@ -113,16 +142,32 @@ fn chunk_starts(length: usize) -> impl Iterator<Item = usize> {
 
 /// Complex numbers move as `u64` but are aligned as `f32`, so every access is unaligned.
 unsafe fn copy_as<T: Copy>(to: Block, from: Block, rows: usize, columns: usize) {
+    let has_rows = |to: Block, from: Block, columns: usize| {
+        columns > 1 && to.column_stride == 1 && matches!(from.column_stride, 0 | 1)
+    };
     // The inner loop should be the long one, and should write neighbours.
-    let swaps_axes =
-        if columns < CHUNK { rows > columns } else { to.row_stride == 1 && rows >= CHUNK };
+    let swaps_axes = match columns {
+        _ if has_rows(to, from, columns) => false,
+        ..CHUNK => rows > columns,
+        _ => to.row_stride == 1 && rows >= CHUNK,
+    };
     let (to, from, rows, columns) = match swaps_axes {
         true => (to.transposed(), from.transposed(), columns, rows),
         false => (to, from, rows, columns),
     };
     let chunked = to.column_stride == 1 && columns >= CHUNK;
-    let bytes = columns * size_of::<T>();
-    let has_lines = to.column_stride == 1 && bytes >= size_of::<Line>();
+    let (bytes, has_rows) = (columns * size_of::<T>(), has_rows(to, from, columns));
+    if has_rows && bytes < size_of::<Line>() {
+        let copy = match bytes.ilog2() {
+            1 => copy_short_rows::<T, 2>,
+            2 => copy_short_rows::<T, 4>,
+            3 => copy_short_rows::<T, 8>,
+            4 => copy_short_rows::<T, 16>,
+            _ => copy_short_rows::<T, 32>,
+        };
+        // SAFETY: the caller's promise.
+        return unsafe { copy(to, from, rows, columns) };
+    }
     if chunked && rows >= CHUNK && from.row_stride == 1 && from.column_stride.abs() > 1 {
         // SAFETY: the caller's promise.
         return unsafe { transpose::<T>(to, from, rows, columns) };
@@ -134,7 +179,7 @@ unsafe fn copy_as<T: Copy>(to: Block, from: Block, rows: usize, columns: usize) 
             // SAFETY: every access lies within the blocks.
             unsafe {
                 match from.column_stride {
-                    1 if has_lines => {
+                    1 if has_rows => {
                         for (to, from) in pairs {
                             let from = from.cast::<Line>();
                             fill_lines(
@@ -145,7 +190,7 @@ unsafe fn copy_as<T: Copy>(to: Block, from: Block, rows: usize, columns: usize) 
                             );
                         }
                     }
-                    0 if has_lines => {
+                    0 if has_rows => {
                         for (to, from) in pairs {
                             let copies = [from.read_unaligned(); size_of::<Line>()];
                             let line = copies.as_ptr().cast::<Line>().read();
@@ -155,22 +200,6 @@ unsafe fn copy_as<T: Copy>(to: Block, from: Block, rows: usize, columns: usize) 
                                 #[inline(always)]
                                 |_| line,
                             );
-                        }
-                    }
-                    1 if chunked => {
-                        for (to, from) in pairs {
-                            for start in chunk_starts(columns) {
-                                let chunk = from.add(start).cast::<[T; CHUNK]>().read_unaligned();
-                                to.add(start).cast::<[T; CHUNK]>().write_unaligned(chunk);
-                            }
-                        }
-                    }
-                    0 if chunked => {
-                        for (to, from) in pairs {
-                            let chunk = [from.read_unaligned(); CHUNK];
-                            for start in chunk_starts(columns) {
-                                to.add(start).cast::<[T; CHUNK]>().write_unaligned(chunk);
-                            }
                         }
                     }
                     -1 if chunked => {
@@ -192,6 +221,32 @@ unsafe fn copy_as<T: Copy>(to: Block, from: Block, rows: usize, columns: usize) 
             }
         },
     );
+}
+
+/// Writes each row as two words of `BYTES`, which overlap unless the row has twice as many. The
+/// source's rows are contiguous, or repeat one element.
+unsafe fn copy_short_rows<T: Copy, const BYTES: usize>(
+    to: Block,
+    from: Block,
+    rows: usize,
+    columns: usize,
+) {
+    let last = columns * size_of::<T>() - BYTES;
+    for row in 0..rows {
+        let (out, source) =
+            (to.element::<T>(row, 0).cast::<[u8; BYTES]>(), from.element::<T>(row, 0));
+        // SAFETY: both words lie within the rows.
+        unsafe {
+            let words = if from.column_stride == 1 {
+                [0, last].map(|at| source.byte_add(at).cast::<[u8; BYTES]>().read())
+            } else {
+                [[source.read_unaligned(); BYTES].as_ptr().cast::<[u8; BYTES]>().read(); 2]
+            };
+            out.write(words[0]);
+            out.byte_add(last).write(words[1]);
+        }
+        keep_loop();
+    }
 }
 
 /// Copies contiguous columns to contiguous rows, a square at a time.

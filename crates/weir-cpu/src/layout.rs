@@ -30,15 +30,13 @@ pub struct Layout {
     axes: SmallVec<[Axis; 2]>,
 }
 
-/// A part of a tile that is a plain strided block.
+/// A part of a tile that has plain strides along three axes: planes, rows and columns.
 struct Piece {
-    /// Where it starts in the register, in which its rows lie side by side.
+    /// Where it starts in the register, in which its elements lie side by side.
     position: usize,
     offset: isize,
-    rows: usize,
-    columns: usize,
-    row_stride: isize,
-    column_stride: isize,
+    shape: [usize; 3],
+    strides: [isize; 3],
 }
 
 impl Layout {
@@ -95,20 +93,26 @@ impl Layout {
     /// Cuts a tile into pieces.
     #[inline]
     fn pieces(&self, tile: Tile, mut visit: impl FnMut(Piece)) {
-        let Axis { length, stride: column_stride } = self.axes[0];
-        let next = self.axes.get(1).copied().unwrap_or(Axis { length: 1, stride: 0 });
+        let axis = |at: usize| self.axes.get(at).copied().unwrap_or(Axis { length: 1, stride: 0 });
+        let (planes, rows, columns) = (axis(2), axis(1), axis(0));
+        let (strides, plane) =
+            ([planes.stride, rows.stride, columns.stride], rows.length * columns.length);
         let mut position = 0;
         while position < tile.length {
             let (index, left) = (tile.start + position, tile.length - position);
-            let (rows, columns, row_stride) = if index.is_multiple_of(length) && left >= length {
-                let below = next.length - index / length % next.length;
-                (below.min(left / length), length, next.stride)
-            } else {
-                (1, (length - index % length).min(left), 0)
+            // How many units follow along an axis, within the tile.
+            let whole = |unit: usize, axis: Axis| {
+                (axis.length - index / unit % axis.length).min(left / unit)
             };
-            let offset = self.offset(index);
-            visit(Piece { position, offset, rows, columns, row_stride, column_stride });
-            position += rows * columns;
+            let shape = if left >= plane && index.is_multiple_of(plane) {
+                [whole(plane, planes), rows.length, columns.length]
+            } else if left >= columns.length && index.is_multiple_of(columns.length) {
+                [1, whole(columns.length, rows), columns.length]
+            } else {
+                [1, 1, whole(1, columns)]
+            };
+            visit(Piece { position, offset: self.offset(index), shape, strides });
+            position += shape.iter().product::<usize>();
         }
     }
 
@@ -116,11 +120,13 @@ impl Layout {
     /// stride.
     #[inline(always)]
     pub fn runs(&self, tile: Tile, mut visit: impl FnMut(Range<usize>, isize, isize)) {
-        self.pieces(tile, |piece| {
-            for row in 0..piece.rows {
-                let position = piece.position + row * piece.columns;
-                let offset = piece.offset + row as isize * piece.row_stride;
-                visit(position..position + piece.columns, offset, piece.column_stride);
+        self.pieces(tile, |Piece { mut position, offset, shape, strides }| {
+            for plane in 0..shape[0] as isize {
+                for row in 0..shape[1] as isize {
+                    let offset = offset + plane * strides[0] + row * strides[1];
+                    visit(position..position + shape[2], offset, strides[2]);
+                    position += shape[2];
+                }
             }
         });
     }
@@ -137,13 +143,14 @@ impl Layout {
         tile: Tile,
         load: bool,
     ) {
-        self.pieces(tile, |piece| {
-            let near = Block::rows(register.wrapping_add(piece.position * size), piece.columns);
-            let start = memory.wrapping_offset(piece.offset * size as isize);
-            let far = Block::new(start, piece.row_stride, piece.column_stride);
+        self.pieces(tile, |Piece { position, offset, shape, strides }| {
+            let near = Block::rows(register.wrapping_add(position * size), shape[2]);
+            let near = (near, (shape[1] * shape[2]) as isize);
+            let start = memory.wrapping_offset(offset * size as isize);
+            let far = (Block::new(start, strides[1], strides[2]), strides[0]);
             let (to, from) = if load { (near, far) } else { (far, near) };
             // SAFETY: the caller's promise.
-            unsafe { block::copy(size, to, from, piece.rows, piece.columns) };
+            unsafe { block::copy_planes(size, to, from, shape) };
         });
     }
 

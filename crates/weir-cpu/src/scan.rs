@@ -9,12 +9,15 @@ use crate::math::double;
 use crate::number::{Number, with_type};
 use crate::pool;
 use crate::reduce::{Combine, Sum, with_combine};
+use crate::simd::vectorized;
 use std::ops::Range;
 use weir_ir::kernel::{Extent, Scan};
 use weir_ir::{DType, ReduceOp, Result, ScanOp};
 
-/// How many neighbouring rows advance together.
-const WIDTH: usize = 2048;
+/// The most neighbouring rows that advance together, as a *strip*.
+const MAX_WIDTH: usize = 2048;
+/// Fewer neighbours go one by one, so that each total stays in a register.
+const MIN_WIDTH: usize = 4;
 const CHUNK: usize = 4096;
 
 type Run = unsafe fn(&Scanning, &Launch);
@@ -23,6 +26,8 @@ pub struct Scanning {
     kernel: Scan,
     run: Run,
     chunk: usize,
+    /// The rows of a strip.
+    width: usize,
     /// If threads share rows, its shared memory has a total for each chunk.
     needs: Needs,
 }
@@ -42,14 +47,17 @@ impl Scanning {
             }
         };
         let chunk = if regroups && extent.inner == 1 { CHUNK } else { extent.reduced };
-        let (workers, strips) = (pool::workers_for(2 * extent.elements()), strip_count(extent));
+        let workers = pool::workers_for(2 * extent.elements());
+        let across = extent.inner.div_ceil(MAX_WIDTH).max(workers.div_ceil(extent.outer));
+        let width = extent.inner.div_ceil(across).next_multiple_of(128);
+        let strips = extent.outer * extent.inner.div_ceil(width);
         let chunks = strips * extent.reduced.div_ceil(chunk);
         // Sharing a row takes two passes over it.
         let needs = match workers.min(chunks) > 2 * strips {
             true => Needs { workers, private: 0, shared: chunks * size_of::<u64>() },
             false => Needs { workers: workers.min(strips), private: 0, shared: 0 },
         };
-        Ok(Scanning { run: run.ok_or_else(|| undefined(op, dtype))?, chunk, needs, kernel })
+        Ok(Scanning { run: run.ok_or_else(|| undefined(op, dtype))?, chunk, width, needs, kernel })
     }
 
     /// The steps of one chunk of a row.
@@ -63,10 +71,6 @@ impl Scanning {
         let Scan { extent: Extent { reduced, inner, .. }, reverse, .. } = self.kernel;
         (plane * reduced + if reverse { reduced - 1 - step } else { step }) * inner
     }
-}
-
-fn strip_count(extent: Extent) -> usize {
-    extent.outer * extent.inner.div_ceil(WIDTH)
 }
 
 impl Prepared for Scanning {
@@ -87,7 +91,7 @@ impl Combine<f64> for LogAddExp {
 
     // Outside `vectorized`, each `mul_add` would be a library call.
     fn combine(total: f64, next: f64) -> f64 {
-        crate::simd::vectorized(
+        vectorized(
             #[inline(always)]
             || double::log_add_exp(total, next),
         )
@@ -115,11 +119,14 @@ unsafe fn run<T: Number, A: Total<T>, C: Combine<A>>(scan: &Scanning, launch: &L
     let extent = scan.kernel.extent;
     let chunks = extent.reduced.div_ceil(scan.chunk);
     if scan.needs.shared == 0 {
-        return launch.share_runs(strip_count(extent), |_, runs| {
+        let count = extent.outer * extent.inner.div_ceil(scan.width);
+        return launch.share_runs(count, |_, runs| {
             // SAFETY: the promise made to `Prepared::run`; workers write separate rows.
             unsafe {
-                if extent.inner > 1 {
+                if extent.inner >= MIN_WIDTH {
                     return runs.for_each(|run| strips::<T, A, C>(scan, launch, run));
+                } else if chunks == 1 {
+                    return runs.for_each(|run| whole_rows::<T, A, C>(scan, launch, run));
                 }
                 for row in runs.flatten() {
                     (0..chunks).fold(C::IDENTITY, |before, chunk| {
@@ -163,9 +170,41 @@ unsafe fn scan_chunk<T: Number, A: Total<T>, C: Combine<A>>(
     let Scan { source, out, reverse, inclusive, .. } = scan.kernel;
     let (source, out) = (launch.address(source).cast::<T>(), launch.address(out).cast::<T>());
     let whole = |own: A| if chunk == 0 { own } else { C::combine(before, own) };
-    let (steps, mut total) = (scan.chunk(chunk), C::IDENTITY);
-    let (first, stride) = (scan.place(row, steps.start) as isize, if reverse { -1 } else { 1 });
-    for at in (0..steps.len() as isize).map(|step| first + step * stride) {
+    let (steps, stride) = (scan.chunk(chunk), if reverse { -1 } else { 1 });
+    let steps = (scan.place(row, steps.start), steps.len(), stride);
+    // SAFETY: the promise made to `run`.
+    whole(unsafe { scan_steps::<T, A, C>([source, out], steps, inclusive, whole) })
+}
+
+/// Scans the rows of some planes, each from end to end.
+unsafe fn whole_rows<T: Number, A: Total<T>, C: Combine<A>>(
+    scan: &Scanning,
+    launch: &Launch,
+    planes: Range<usize>,
+) {
+    let Scan { extent: Extent { reduced, inner, .. }, source, out, reverse, inclusive, .. } =
+        scan.kernel;
+    let arrays = [source, out].map(|array| launch.address(array).cast::<T>());
+    let (start, stride) = (scan.place(0, 0), inner as isize * if reverse { -1 } else { 1 });
+    for row in 0..inner {
+        for plane in planes.clone() {
+            let steps = (start + plane * reduced * inner + row, reduced, stride);
+            // SAFETY: the promise made to `run`.
+            unsafe { scan_steps::<T, A, C>(arrays, steps, inclusive, |own| own) };
+        }
+    }
+}
+
+/// Writes what `whole` makes of each step's total, and gives the last total.
+#[inline(always)]
+unsafe fn scan_steps<T: Number, A: Total<T>, C: Combine<A>>(
+    [source, out]: [*mut T; 2],
+    (first, count, stride): (usize, usize, isize),
+    inclusive: bool,
+    whole: impl Fn(A) -> A,
+) -> A {
+    let mut total = C::IDENTITY;
+    for at in (0..count as isize).map(|step| first as isize + step * stride) {
         // SAFETY: the promise made to `run`.
         unsafe {
             let next = C::combine(total, source.offset(at).read().into());
@@ -173,10 +212,10 @@ unsafe fn scan_chunk<T: Number, A: Total<T>, C: Combine<A>>(
             total = next;
         }
     }
-    whole(total)
+    total
 }
 
-/// Scans rows that lie side by side, [`WIDTH`] of them to a strip.
+/// Scans rows that lie side by side, a strip at a time.
 unsafe fn strips<T: Number, A: Total<T>, C: Combine<A>>(
     scan: &Scanning,
     launch: &Launch,
@@ -184,21 +223,26 @@ unsafe fn strips<T: Number, A: Total<T>, C: Combine<A>>(
 ) {
     let Scan { extent: Extent { reduced, inner, .. }, source, out, inclusive, .. } = scan.kernel;
     let (source, out) = (launch.address(source).cast::<T>(), launch.address(out).cast::<T>());
-    let mut totals = [C::IDENTITY; WIDTH];
-    let across = inner.div_ceil(WIDTH);
-    for strip in run {
-        let column = strip % across * WIDTH;
-        let totals = &mut totals[..WIDTH.min(inner - column)];
-        totals.fill(C::IDENTITY);
-        for start in (0..reduced).map(|step| scan.place(strip / across, step) + column) {
-            for (index, total) in totals.iter_mut().enumerate() {
-                // SAFETY: the promise made to `run`.
-                unsafe {
-                    let next = C::combine(*total, source.add(start + index).read().into());
-                    out.add(start + index).write(if inclusive { next } else { *total }.narrow());
-                    *total = next;
+    let (width, across) = (scan.width, inner.div_ceil(scan.width));
+    vectorized(
+        #[inline(always)]
+        move || {
+            let mut totals = [C::IDENTITY; MAX_WIDTH];
+            for strip in run {
+                let (plane, column) = (strip / across, strip % across * width);
+                let totals = &mut totals[..width.min(inner - column)];
+                totals.fill(C::IDENTITY);
+                for start in (0..reduced).map(|step| scan.place(plane, step) + column) {
+                    for (at, total) in (start..).zip(&mut *totals) {
+                        // SAFETY: the promise made to `run`.
+                        unsafe {
+                            let next = C::combine(*total, source.add(at).read().into());
+                            out.add(at).write(if inclusive { next } else { *total }.narrow());
+                            *total = next;
+                        }
+                    }
                 }
             }
-        }
-    }
+        },
+    );
 }

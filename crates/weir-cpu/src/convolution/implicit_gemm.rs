@@ -11,7 +11,7 @@ use crate::block::Block;
 use crate::fused::{Epilogue, Site};
 use crate::launch::{Launch, Needs, Prepared, aligned};
 use crate::matmul::blas::Blas;
-use crate::matmul::micro_kernel::{MR, MicroPanelGemm};
+use crate::matmul::micro_kernel::{MR, MicroPanelGemm, NARROW_MR};
 use crate::matmul::pack::PackedB;
 use crate::matmul::prefetch::BlockPrefetcher;
 use smallvec::SmallVec;
@@ -259,10 +259,12 @@ impl ImplicitGemm {
             match self.method {
                 ConvMethod::Gemm => {
                     let b = self.panels(weights, step, column);
-                    let together = (GATHERED / pitch(kc) / MR).max(1) * MR;
+                    let fits_narrow = columns <= blas.lanes && rows % NARROW_MR <= MR;
+                    let mr = if fits_narrow { NARROW_MR } else { MR };
+                    let together = (GATHERED / pitch(kc) / mr).max(1) * mr;
                     let (mut first, mut end) = (0, 0);
-                    for row in (0..rows).step_by(MR) {
-                        let (rows, out) = (MR.min(rows - row), sums.at(row, 0, blas.size));
+                    for row in (0..rows).step_by(mr) {
+                        let (rows, out) = (mr.min(rows - row), sums.at(row, 0, blas.size));
                         if row == end {
                             (first, end) = (row, task.rows.min(row + together));
                             (loops.gather)(&mut cursor, patches(end - first), gathered);

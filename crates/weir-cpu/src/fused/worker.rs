@@ -17,6 +17,8 @@ use weir_ir::kernel::{Extent, Level};
 
 /// With this many short streams, as a loop's step has, the hardware prefetcher is of little help.
 const MANY_STREAMS: usize = 8;
+/// A plane with fewer columns is not reduced by itself.
+const NARROW: usize = 16;
 
 pub struct Worker<'a> {
     kernel: &'a Interpreter,
@@ -307,10 +309,9 @@ unsafe fn spread(size: usize, out: *mut u8, values: *mut u8, shape: Extent) {
                 reduced,
             );
         }
-        for plane in 0..outer {
-            let to = Block::rows(out.add(plane * reduced * inner * size), inner);
-            block::copy(size, to, Block::rows(values.add(plane * inner * size), 0), reduced, inner);
-        }
+        let to = (Block::rows(out, inner), (reduced * inner) as isize);
+        let from = (Block::rows(values, 0), inner as isize);
+        block::copy_planes(size, to, from, [outer, reduced, inner]);
     }
 }
 
@@ -320,6 +321,9 @@ unsafe fn reduce(reducer: Reducer, size: usize, out: *mut u8, from: *mut u8, sha
     unsafe {
         if inner == 1 {
             return (reducer.rows)(out, from, outer, reduced);
+        }
+        if inner < NARROW && outer > 1 {
+            return reduce_narrow_planes(reducer, size, out, from, shape);
         }
         block::copy(
             size,
@@ -331,6 +335,34 @@ unsafe fn reduce(reducer: Reducer, size: usize, out: *mut u8, from: *mut u8, sha
         for plane in 0..outer {
             let rest = from.add((plane * reduced + 1) * inner * size);
             (reducer.absorb)(out.add(plane * inner * size), rest, reduced - 1, inner);
+        }
+    }
+}
+
+/// A tile on the stack. Vectors that straddle cache lines are slow to store and to load back.
+#[repr(align(64))]
+struct Lines(MaybeUninit<[u64; TILE]>);
+
+/// Reduces the columns of planes that are too narrow to fill vectors, by laying many side by side.
+unsafe fn reduce_narrow_planes(
+    reducer: Reducer,
+    size: usize,
+    out: *mut u8,
+    from: *mut u8,
+    Extent { outer, reduced, inner }: Extent,
+) {
+    let mut buffer = Lines(MaybeUninit::uninit());
+    let (wide, plane) = (buffer.0.as_mut_ptr().cast::<u8>(), reduced * inner);
+    for first in (0..outer).step_by(TILE / plane) {
+        let count = (TILE / plane).min(outer - first);
+        let width = count * inner;
+        // SAFETY: the registers hold these planes and their results, and the buffer has room.
+        unsafe {
+            let planes = (Block::rows(from.add(first * plane * size), inner), plane as isize);
+            let to = (Block::rows(wide, width), inner as isize);
+            block::copy_planes(size, to, planes, [count, reduced, inner]);
+            (reducer.absorb)(wide, wide.add(width * size), reduced - 1, width);
+            block::copy_bytes(out.add(first * inner * size), wide, width * size);
         }
     }
 }
@@ -355,9 +387,6 @@ unsafe fn reduce_chunks(reducer: Reducer, size: usize, out: *mut u8, from: *mut 
 /// Reduces part of a contiguous column in the order of a strided one: sequentially within each
 /// [`RUN`]. Many runs are transposed and interleaved, so that this vectorizes.
 unsafe fn reduce_runs(reducer: Reducer, size: usize, out: *mut u8, from: *mut u8, length: usize) {
-    /// Vectors that straddle cache lines are slow to store and to load back.
-    #[repr(align(64))]
-    struct Lines(MaybeUninit<[u64; TILE]>);
     let mut buffer = Lines(MaybeUninit::uninit());
     let (steps, whole) = (buffer.0.as_mut_ptr().cast::<u8>(), length / RUN);
     let reduce = |first: usize, count: usize, length: usize| {

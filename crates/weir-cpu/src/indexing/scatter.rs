@@ -7,7 +7,7 @@ use crate::layout::Layout;
 use crate::number::{Number, with_size};
 use crate::pool;
 use crate::reduce::{Combine, with_combine};
-use crate::simd::{prefetch, vectorized};
+use crate::simd::{keep_loop, prefetch, vectorized};
 use std::ops::Range;
 use weir_ir::kernel::Scatter;
 use weir_ir::{ReduceOp, Result, ScatterOp};
@@ -16,6 +16,8 @@ const LINE_BYTES: usize = 64;
 /// Rows lie anywhere, so those of the update that comes this much later are prefetched.
 const PREFETCH_DISTANCE: usize = 8;
 const MAX_PREFETCHED_BYTES: usize = 512;
+/// A shorter row is done before a vector loop or a prefetch would have begun.
+const FEWEST_COLUMNS: usize = 8;
 
 /// Some updates, and the columns of them that one worker applies.
 struct Updates<'a> {
@@ -176,6 +178,15 @@ unsafe fn apply<T: Number, C: Combine<T>>(updates: &Updates) {
     if columns == 1 {
         let each = inside.map(|(_, (&place, &row))| pointers(place, row));
         return each.for_each(|(to, from)| combine(to, from.map_or(T::ZERO, read)));
+    } else if columns < FEWEST_COLUMNS {
+        for (to, from) in inside.map(|(_, (&place, &row))| pointers(place, row)) {
+            for at in 0..columns as isize {
+                let from = from.map(|from| from.wrapping_offset(at * column_stride));
+                combine(to.wrapping_offset(at), from.map_or(T::ZERO, read));
+                keep_loop();
+            }
+        }
+        return;
     }
     vectorized(
         #[inline(always)]

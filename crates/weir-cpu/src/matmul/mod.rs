@@ -39,7 +39,7 @@ mod streamed;
 use crate::block::{self, Block};
 use crate::fused::{Epilogue, EpilogueWorker, Site};
 use crate::launch::{Launch, Needs, Prepared, undefined};
-use crate::layout::Layout;
+use crate::layout::{Layout, Tile};
 use crate::pool;
 
 pub use blas::Blas;
@@ -316,9 +316,12 @@ impl Prepared for Matmul {
                         gemv.run(blas, part, sizes, scratch)
                     })
                 }
+                &Method::SmallGemm(small) if self.sizes.m <= small::MAX_ROWS / 2 => {
+                    self.run_small_batch(launch, small)
+                }
                 Method::SmallGemm(small) => {
                     self.each_task(launch, (small::MAX_ROWS, self.sizes.n), |part, sizes, _, ()| {
-                        small(&part, sizes)
+                        small(&part, Sizes { batches: 1, ..sizes }, [0; 3])
                     })
                 }
             }
@@ -367,6 +370,31 @@ impl Matmul {
                     self.operands(launch, batch, epilogue.as_ref()).at(row, column, &self.blas);
                 let (m, n) = (rows.min(sizes.m - row), columns.min(sizes.n - column));
                 work(part, Sizes { m, n, ..sizes }, scratch, &mut state);
+            }
+        });
+    }
+
+    /// Gives each call as many matrices as are evenly spaced in both operands.
+    ///
+    /// # Safety
+    /// As for [`Prepared::run`].
+    unsafe fn run_small_batch(&self, launch: &Launch, small: small::SmallGemm) {
+        let Sizes { batches, m, n, .. } = self.sizes;
+        let (most, out_stride) = (small::MAX_ROWS / m, (m * n) as isize);
+        launch.share_runs(batches.div_ceil(most), |_, runs| {
+            for start in runs.flatten().map(|task| task * most) {
+                self.a.batch.runs(
+                    Tile::run(start, most.min(batches - start)),
+                    |run, _, a_stride| {
+                        let start = start + run.start;
+                        self.b.batch.runs(Tile::run(start, run.len()), |run, _, b_stride| {
+                            let first = self.operands(launch, start + run.start, None);
+                            let sizes = Sizes { batches: run.len(), ..self.sizes };
+                            // SAFETY: the caller's promise; tasks write separate matrices.
+                            unsafe { small(&first, sizes, [a_stride, b_stride, out_stride]) };
+                        });
+                    },
+                );
             }
         });
     }

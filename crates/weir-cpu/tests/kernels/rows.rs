@@ -9,7 +9,7 @@ fn scans_match_the_reference() {
     for seed in 0..120 {
         let random = &mut Random::new(seed);
         let [outer, reduced, inner] =
-            [&[1, 9][..], &[1, 5, 30], &[1, 1, 3, 600]].map(|from| random.pick(from));
+            [&[1, 9][..], &[1, 5, 30], &[1, 1, 3, 5, 600]].map(|from| random.pick(from));
         let (extent, count) = (Extent { outer, reduced, inner }, outer * reduced * inner);
         let op =
             random.pick(&[ScanOp::Sum, ScanOp::Prod, ScanOp::Max, ScanOp::Min, ScanOp::LogAddExp]);
