@@ -19,6 +19,7 @@ mod math;
 mod matmul;
 mod number;
 mod pool;
+mod prefetch;
 mod reduce;
 mod scan;
 mod search;

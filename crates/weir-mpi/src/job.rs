@@ -6,7 +6,7 @@
 
 use crate::api::{Handle, Mpi, THREAD_MULTIPLE, THREAD_SERIALIZED};
 use crate::library::Flavor;
-use crate::receive::Receive;
+use crate::receive::{DATA_TAG, RequestStatus};
 use parking_lot::{Condvar, Mutex};
 use std::ffi::c_int;
 use std::ptr::null_mut;
@@ -17,8 +17,7 @@ use weir_ir::collective::Buffers;
 use weir_ir::launcher::{Launcher, Protocol};
 use weir_ir::{DType, Error, Result};
 
-pub const DATA_TAG: c_int = 0;
-const FAREWELL_TAG: c_int = 1;
+const FAREWELL_TAG: c_int = DATA_TAG + 1;
 
 /// A wait polls without a pause for this long, and then leaves the core to others.
 const SPIN: Duration = Duration::from_millis(2);
@@ -63,13 +62,6 @@ struct Request {
     stage: RequestStatus,
     bytes: usize,
     _buffers: Buffers,
-}
-
-pub enum RequestStatus {
-    /// A receive whose message has not come yet.
-    Unmatched(Receive),
-    /// MPI's request, and memory besides the buffers that it uses.
-    Posted { handle: Handle, _scratch: Vec<u8> },
 }
 
 struct Peer {

@@ -9,9 +9,9 @@ mod library;
 mod receive;
 
 use api::Handle;
-use job::{DATA_TAG, Job, RequestStatus};
+use job::Job;
 use library::Flavor;
-use receive::Receive;
+use receive::{DATA_TAG, Receive, RequestStatus};
 use std::ffi::c_int;
 use std::sync::Arc;
 use std::time::Duration;

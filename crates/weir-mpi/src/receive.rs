@@ -2,10 +2,18 @@
 //! message is too long, whatever error handler it has.
 
 use crate::api::{Handle, Mpi, Status};
-use crate::job::{DATA_TAG, RequestStatus};
 use std::ffi::c_int;
 use weir_ir::backend::Address;
 use weir_ir::{DType, Error, Result};
+
+pub const DATA_TAG: c_int = 0;
+
+pub enum RequestStatus {
+    /// A receive whose message has not come yet.
+    Unmatched(Receive),
+    /// MPI's request, and memory besides the buffers that it uses.
+    Posted { handle: Handle, _scratch: Vec<u8> },
+}
 
 pub struct Receive {
     /// The communicator, and the sender's rank in it.

@@ -7,6 +7,7 @@ use crate::config::bounds::{PENDING_BYTES, PENDING_NODES};
 use crate::device::Device;
 use crate::graph::{Node, NodeKind, NodeState};
 use crate::memory::pending_bytes;
+use crate::plan_cache::shapes_drift;
 use foldhash::HashSet;
 use parking_lot::Mutex;
 use std::cell::Cell;
@@ -68,7 +69,6 @@ static WINDOW: Mutex<Window> = Mutex::new(Window {
     starts_with_update: false,
 });
 static CUT_IS_DUE: AtomicBool = AtomicBool::new(false);
-static SHAPES_DRIFT: AtomicBool = AtomicBool::new(false);
 /// The pending bytes that the last flush could not free. Only bytes above this make a cut due.
 static FLOOR: AtomicUsize = AtomicUsize::new(0);
 
@@ -112,15 +112,10 @@ pub(crate) fn note_cut_before_update() {
 
 /// A thread is about to hold all cuts back. Its loop may record nothing else.
 pub(crate) fn note_uncut_stretch() {
-    let bound = PENDING_NODES.get() / if SHAPES_DRIFT.load(Relaxed) { 16 } else { 1 };
+    let bound = PENDING_NODES.get() / if shapes_drift() { 16 } else { 1 };
     if MODE.get() == Mode::Plain && WINDOW.lock().ops_since_read >= bound {
         CUT_IS_DUE.store(true, Relaxed);
     }
-}
-
-/// See `plan_cache/drift.rs`.
-pub(crate) fn note_drifting_shapes(drift: bool) {
-    SHAPES_DRIFT.store(drift, Relaxed);
 }
 
 pub(crate) fn nodes() -> Vec<Weak<Node>> {

@@ -13,7 +13,7 @@ use crate::launch::{Launch, Needs, Prepared, aligned};
 use crate::matmul::blas::Blas;
 use crate::matmul::micro_kernel::{MR, MicroPanelGemm, NARROW_MR};
 use crate::matmul::pack::PackedB;
-use crate::matmul::prefetch::BlockPrefetcher;
+use crate::prefetch::BlockPrefetcher;
 use smallvec::SmallVec;
 use weir_ir::convolution::{Convolution, Convolve, Role};
 

@@ -10,7 +10,7 @@ use super::schedule::{Instruction, Opcode, Schedule, StepRange};
 use crate::block::{self, Block};
 use crate::launch::{Launch, Needs, aligned};
 use crate::layout::Tile;
-use crate::matmul::prefetch::BlockPrefetcher;
+use crate::prefetch::BlockPrefetcher;
 use crate::simd::prefetch_value;
 use smallvec::SmallVec;
 use std::cell::Cell;

@@ -66,7 +66,9 @@ impl TransposedPanels {
             // Every strip would fill the same panels again.
             return None;
         } else {
-            (columns, columns, is_row)
+            // Rows can be padded only if no tile crosses from one to the next.
+            let are_whole_tiles = [columns, extent.reduced].iter().all(|it| it % TILE == 0);
+            (columns, columns, is_row || strips && extent.inner == 1 && are_whole_tiles)
         };
         let pitch = held + if padded { PADDING } else { 0 };
 

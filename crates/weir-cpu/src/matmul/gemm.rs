@@ -11,11 +11,11 @@
 use super::blas::Blas;
 use super::micro_kernel::{MR, MicroPanelGemm, NARROW_MR};
 use super::pack::PackedB;
-use super::prefetch::BlockPrefetcher;
 use super::{FEW_ROWS, Operands, RUN, Sizes};
 use crate::block::Block;
 use crate::fused::Epilogue;
 use crate::launch::aligned;
+use crate::prefetch::BlockPrefetcher;
 use smallvec::SmallVec;
 use std::ops::Range;
 

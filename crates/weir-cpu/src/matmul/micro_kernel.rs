@@ -4,9 +4,9 @@
 //! Each element is summed in order of K, whatever tile it falls in.
 
 use super::pack::PackedB;
-use super::prefetch::BlockPrefetcher;
 use crate::block::Block;
 use crate::number::Number;
+use crate::prefetch::BlockPrefetcher;
 use crate::simd::{Vector, prefetch};
 use std::array;
 use std::hint::black_box;

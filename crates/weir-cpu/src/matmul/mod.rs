@@ -31,7 +31,6 @@ mod gemm;
 mod gemv;
 pub mod micro_kernel;
 pub mod pack;
-pub mod prefetch;
 mod small;
 mod split_k;
 mod streamed;
@@ -199,6 +198,10 @@ impl Matmul {
         let are_dots = is_plain && (m * n == 1 && k >= 32 || m * n <= 8 && k > RUN && along_k);
         let small =
             small::choose(dtype, sizes).filter(|_| is_plain && addend.is_none() && !resumes);
+        // For a weight's gradient this beats streaming, even where the rows are few.
+        let split = (is_plain && !amx && sizes.batches == 1 && a.column_stride != 1)
+            .then(|| SplitK::new(&blas, sizes, workers))
+            .flatten();
         let (method, (rows, columns), private) = if let Some(small) = small {
             (Method::SmallGemm(small), (m.min(small::MAX_ROWS), n), 0)
         } else if are_dots && let Some(dots) = Dots::new(&blas, sizes, workers) {
@@ -212,16 +215,13 @@ impl Matmul {
             let gemv @ Gemv { rows, columns, scratch_bytes, .. } =
                 Gemv::new(&blas, sizes, workers, along_k);
             (Method::Gemv(gemv), (rows, columns), scratch_bytes)
-        } else if amx || is_streamed(&blas, sizes, along_k) {
+        } else if amx || is_streamed(&blas, sizes, along_k) && (split.is_none() || blas.has_pairs())
+        {
             let storage = Storage::dense(dtype, along_k);
             let streamed = Box::new(Streamed::new(&blas, storage, sizes, workers, amx));
             let Streamed { rows, columns, scratch_bytes, .. } = *streamed;
             (Method::Streamed(streamed, storage), (rows, columns), scratch_bytes)
-        } else if is_plain
-            && sizes.batches == 1
-            && a.column_stride != 1
-            && let Some(split) = SplitK::new(&blas, sizes, workers)
-        {
+        } else if let Some(split) = split {
             let (needs, method) = (split.needs, Method::SplitK(Box::new(split)));
             return Ok(Matmul { blas, sizes, a, b, out, addend, resumes, epilogue, method, needs });
         } else {

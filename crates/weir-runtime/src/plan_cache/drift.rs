@@ -5,7 +5,7 @@
 //! rest of the step is planned in the background; see `engine/ahead.rs`.
 
 use crate::device::Device;
-use crate::window;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use weir_ir::shape::element_count;
 use weir_plan::Graph;
 
@@ -16,6 +16,13 @@ const RECENT: usize = 8;
 const ALIKE: usize = 2;
 /// After this many launches with no such graph, the shapes have settled.
 const SETTLING_LAUNCHES: usize = 2048;
+
+static DRIFTS: AtomicBool = AtomicBool::new(false);
+
+/// For the window, which asks without the engine's lock.
+pub(crate) fn shapes_drift() -> bool {
+    DRIFTS.load(Relaxed)
+}
 
 /// The [`weir_ir::backend::Backend::work`] that takes several times as long as planning a node.
 fn hiding_work(device: Device) -> u64 {
@@ -42,7 +49,7 @@ impl Drift {
         }
         if self.recent.iter().filter(|old| old.0 == nodes).count() >= ALIKE {
             self.launches_left = SETTLING_LAUNCHES;
-            window::note_drifting_shapes(true);
+            DRIFTS.store(true, Relaxed);
         }
         self.recent.rotate_right(1);
         self.recent[0] = new;
@@ -54,12 +61,12 @@ impl Drift {
 
     pub fn forget(&mut self) {
         *self = Drift::default();
-        window::note_drifting_shapes(false);
+        DRIFTS.store(false, Relaxed);
     }
 
     pub fn note_launch(&mut self) {
         if self.launches_left == 1 {
-            window::note_drifting_shapes(false);
+            DRIFTS.store(false, Relaxed);
         }
         self.launches_left = self.launches_left.saturating_sub(1);
     }

@@ -4,6 +4,7 @@ mod drift;
 mod key;
 mod ranges;
 
+pub(crate) use drift::shapes_drift;
 pub(crate) use key::{BodyKey, PlanKey};
 pub(crate) use ranges::{Ranges, Splitter};
 

@@ -22,11 +22,11 @@ mod tile;
 mod weights;
 
 use super::blas::Blas;
-use super::prefetch::BlockPrefetcher;
 use super::{Operands, RUN, Sizes};
 use crate::block::{self, Block};
 use crate::fused::Site;
 use crate::launch::aligned;
+use crate::prefetch::BlockPrefetcher;
 use crate::simd::vectorized;
 pub use engine::takes_amx;
 use engine::{Engine, EngineKind, Engines};

@@ -4,7 +4,7 @@
 use super::tile::PANEL;
 use super::weights::Stored;
 use crate::block::Block;
-use crate::matmul::prefetch::BlockPrefetcher;
+use crate::prefetch::BlockPrefetcher;
 use crate::simd::{MAX_LANES, Words};
 
 pub struct PackArgs<'a> {

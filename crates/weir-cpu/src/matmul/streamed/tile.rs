@@ -2,8 +2,8 @@
 
 use super::rows::{CHUNK, PackedRows};
 use crate::block::Block;
-use crate::matmul::prefetch::BlockPrefetcher;
 use crate::number::Number;
+use crate::prefetch::BlockPrefetcher;
 use crate::simd::{Vector, prefetch, unrolled};
 use std::marker::PhantomData;
 use std::ops::Range;

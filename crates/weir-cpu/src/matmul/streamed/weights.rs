@@ -1,7 +1,7 @@
 //! Where weights lie in memory.
 
 use crate::block::Block;
-use crate::matmul::prefetch::BlockPrefetcher;
+use crate::prefetch::BlockPrefetcher;
 use std::ops::Range;
 use weir_ir::DType;
 use weir_ir::quantized::{Format, Mode};
