@@ -10,6 +10,9 @@ import weir.core as mx
 os.environ["SCIPY_ARRAY_API"] = "1"
 # Without this, Mesa's Vulkan drivers complain on standard error, which some tests read.
 os.environ.setdefault("XDG_RUNTIME_DIR", tempfile.gettempdir())
+# Each thread has scratch memory of its own, so the tests' bounds on memory are for a few threads.
+if (os.cpu_count() or 1) > 4:
+    os.environ.setdefault("WEIR_THREADS", "4")
 
 
 @pytest.fixture(params=["cpu", "gpu"])

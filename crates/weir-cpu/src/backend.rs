@@ -1,7 +1,7 @@
 //! The CPU as a device. It has no queue: a kernel has run when its launch returns.
 
 use crate::indexing::{Gathering, HalfScattering, Scattering};
-use crate::launch::{Launch, Prepared};
+use crate::launch::{Launch, Prepared, common_spacing};
 use crate::matmul::{GatherGemm, Matmul};
 use crate::scan::Scanning;
 use crate::sort::Sorting;
@@ -98,8 +98,10 @@ impl Backend for Cpu {
 
     fn prepare(&self, kernels: Vec<Kernel>) -> Result<Box<dyn Program>> {
         let kernels: Vec<_> = kernels.into_iter().map(prepare).collect::<Result<_>>()?;
-        let workspace = kernels.iter().map(|kernel| kernel.needs().workspace_bytes()).max();
-        Ok(Box::new(Kernels { workspace_bytes: workspace.unwrap_or(0), kernels }))
+        let needs = || kernels.iter().map(|kernel| kernel.needs());
+        let common_spacing = common_spacing(needs());
+        let workspace = needs().map(|needs| needs.workspace_bytes(common_spacing)).max();
+        Ok(Box::new(Kernels { workspace_bytes: workspace.unwrap_or(0), common_spacing, kernels }))
     }
 
     unsafe fn upload(&self, to: Address, bytes: &[u8]) -> Result<()> {
@@ -155,6 +157,7 @@ fn prepare(kernel: Kernel) -> Result<Box<dyn Prepared>> {
 struct Kernels {
     kernels: Vec<Box<dyn Prepared>>,
     workspace_bytes: usize,
+    common_spacing: usize,
 }
 
 impl Program for Kernels {
@@ -177,8 +180,9 @@ impl Program for Kernels {
             after.inspect(|after| simd::prefetch_value(&***after));
             next.inspect(|next| next.prefetch_tables());
             let Some(kernel) = kernel else { break };
+            let (needs, common_spacing) = (kernel.needs(), self.common_spacing);
             // SAFETY: the caller's promise.
-            unsafe { kernel.run(&Launch { args, workspace, needs: kernel.needs() }) };
+            unsafe { kernel.run(&Launch { args, workspace, needs, common_spacing }) };
         }
         Ok(())
     }

@@ -41,21 +41,30 @@ impl Needs {
         }
     }
 
-    /// Most kernels space their workers alike, so that scratch memory stays in one core's cache.
-    fn spacing(self) -> usize {
-        aligned(self.private).max(1 << 19)
+    fn spacing(self, common: usize) -> usize {
+        aligned(self.private).max(common)
     }
 
-    fn shared_offset(self) -> usize {
+    fn shared_offset(self, common: usize) -> usize {
         match self.private {
             0 => 0,
-            private => (self.workers - 1) * self.spacing() + aligned(private),
+            private => (self.workers - 1) * self.spacing(common) + aligned(private),
         }
     }
 
-    pub fn workspace_bytes(self) -> usize {
-        self.shared_offset() + self.shared
+    /// `common` is the program's [`common_spacing`].
+    pub fn workspace_bytes(self, common: usize) -> usize {
+        self.shared_offset(common) + self.shared
     }
+}
+
+/// The bytes from one worker's scratch memory to the next, for all of a program's kernels but those
+/// that need very many. Spaced alike, that memory stays in one core's cache from kernel to kernel.
+pub fn common_spacing(kernels: impl Iterator<Item = Needs>) -> usize {
+    const PAGE: usize = 4096;
+    const MOST: usize = 512 << 10;
+    // Hardware prefetchers run on to the end of a page, so workers are whole pages apart.
+    kernels.map(|needs| needs.private.min(MOST)).max().unwrap_or(0).next_multiple_of(PAGE)
 }
 
 /// Rounds a size up to whole cache lines.
@@ -68,6 +77,7 @@ pub struct Launch<'a> {
     pub args: &'a [u64],
     pub workspace: u64,
     pub needs: Needs,
+    pub common_spacing: usize,
 }
 
 impl Launch<'_> {
@@ -76,13 +86,14 @@ impl Launch<'_> {
     }
 
     pub fn shared(&self) -> *mut u8 {
-        (self.workspace as usize + self.needs.shared_offset()) as *mut u8
+        (self.workspace as usize + self.needs.shared_offset(self.common_spacing)) as *mut u8
     }
 
     /// Shares out the tasks `0..count`. Each worker is given its private scratch memory.
     pub fn share(&self, count: usize, work: impl Fn(*mut u8, Tasks) + Sync) {
+        let spacing = self.needs.spacing(self.common_spacing);
         pool::share(self.needs.workers, count, &|worker, tasks| {
-            work((self.workspace as usize + worker * self.needs.spacing()) as *mut u8, tasks);
+            work((self.workspace as usize + worker * spacing) as *mut u8, tasks);
         });
     }
 
