@@ -52,7 +52,13 @@ pub struct Gemm {
 }
 
 impl Gemm {
-    pub fn new(blas: &Blas, sizes: Sizes, workers: usize, epilogue: Option<&Epilogue>) -> Gemm {
+    pub fn new(
+        blas: &Blas,
+        sizes: Sizes,
+        workers: usize,
+        b_is_row_major: bool,
+        epilogue: Option<&Epilogue>,
+    ) -> Gemm {
         let Sizes { batches, m, n, k } = sizes;
         let kc = k.min(RUN);
         let widest = (packed_bytes(blas) / (kc * blas.size)).min(MAX_NC);
@@ -90,6 +96,16 @@ impl Gemm {
         // Whole micro-panels would make few of them uneven.
         let unit = if n / across < 4 * blas.nr { blas.nr / 2 } else { blas.nr };
         let columns = n.div_ceil(across).next_multiple_of(unit);
+        // The kernels before and after share out rows. If this does too, those stay in one core's
+        // cache, which is worth more than halving a small `b`.
+        let keeps_rows = batches == 1
+            && (8 * workers..=FEW_ROWS).contains(&m)
+            && n <= MAX_NC
+            && 2 * n * k * blas.size <= packed_bytes(blas)
+            && b_is_row_major
+            && blas.widen.is_none()
+            && n.is_multiple_of(blas.lanes);
+        let (rows, columns) = if keeps_rows { (m.div_ceil(workers), n) } else { (rows, columns) };
         let bytes = |elements: usize| aligned(elements * blas.size);
         let packed_a_bytes = bytes(MC.min(rows) * packed_a_pitch(kc));
         let packed_a_at = aligned(blas.packed_bytes(kc, columns));
@@ -204,8 +220,12 @@ impl Gemm {
                     unsafe {
                         let mut row = 0;
                         while row < rows {
-                            let is_narrow = n <= blas.lanes && rows - row >= NARROW_MR;
-                            let mr = if is_narrow { NARROW_MR } else { MR.min(rows - row) };
+                            let mr = match rows - row {
+                                NARROW_MR.. if n <= blas.lanes => NARROW_MR,
+                                // One or two rows alone would wait for their loads of `b`.
+                                left @ (7 | 8) => left / 2,
+                                left => left.min(MR),
+                            };
                             let out = sums.at(row, 0, blas.size);
                             let c = plain_addend.map(|c| c.at(ic + first + row, 0, blas.size));
                             (blas.multiply)(&MicroPanelGemm {

@@ -226,7 +226,7 @@ impl Matmul {
             return Ok(Matmul { blas, sizes, a, b, out, addend, resumes, epilogue, method, needs });
         } else {
             let gemm @ Gemm { rows, columns, scratch_bytes, .. } =
-                Gemm::new(&blas, sizes, workers, epilogue.as_ref());
+                Gemm::new(&blas, sizes, workers, b.column_stride == 1, epilogue.as_ref());
             (Method::Gemm(gemm), (rows, columns), scratch_bytes)
         };
         let workers = workers.min(sizes.batches * m.div_ceil(rows) * n.div_ceil(columns));

@@ -27,10 +27,13 @@ impl SplitK {
         let (Sizes { m, n, k, .. }, blas) = (sizes, blas.unrounded());
         let runs = k.div_ceil(RUN);
         let shared = (runs * blas.size).saturating_mul(m * n);
-        if workers == 1 || k < 2 * RUN || shared > MAX_BYTES.min(k * (m + n) * blas.size / 4) {
+        if workers == 1
+            || k < 2 * RUN
+            || shared > MAX_BYTES.min(runs * RUN * (m + n) * blas.size / 4)
+        {
             return None;
         }
-        let gemm = Gemm::new(&blas, Sizes { batches: runs, m, n, k: RUN }, workers, None);
+        let gemm = Gemm::new(&blas, Sizes { batches: runs, m, n, k: RUN }, workers, false, None);
         let private = gemm.scratch_bytes.max(2 * n * blas.size);
         Some(SplitK { sizes, blas, gemm, needs: Needs { workers, private, shared } })
     }
