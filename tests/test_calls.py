@@ -197,3 +197,12 @@ def test_weir_debug_prints_kernels_and_then_passes():
     kernels, passes = printed("1"), printed("2")
     assert "exp" in kernels and "== simplify" not in kernels
     assert "== simplify" in passes and passes.endswith(kernels)
+
+
+def test_weir_debug_outlives_the_reader_of_its_pipe():
+    command = [sys.executable, "-c", "import weir.core as mx; print(mx.arange(5).sum().item())"]
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as pipe:
+        environment = {**os.environ, "WEIR_DEBUG": "2"}
+        assert subprocess.check_output(command, env=environment, stderr=pipe, timeout=60) == b"10\n"

@@ -5,9 +5,10 @@
 
 use crate::{background, system};
 use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicUsize, fence};
-use std::sync::{LazyLock, Mutex, OnceLock};
+use std::sync::{LazyLock, Mutex, OnceLock, TryLockError};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 use std::{env, hint, ptr};
@@ -147,6 +148,7 @@ struct Job<'a> {
     work: &'a (dyn Fn(usize, Tasks) + Sync),
     workers: usize,
     is_paused: &'a AtomicBool,
+    helper_panicked: AtomicBool,
 }
 
 #[derive(Default)]
@@ -190,7 +192,11 @@ impl Pool {
         is_paused: &AtomicBool,
         work: &(dyn Fn(usize, Tasks) + Sync),
     ) -> Option<Vec<Range<usize>>> {
-        let mut started = self.started.try_lock().ok()?;
+        let mut started = match self.started.try_lock() {
+            Ok(started) => started,
+            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
+            Err(TryLockError::WouldBlock) => return None,
+        };
         for worker in *started..workers {
             let builder = thread::Builder::new().name(format!("weir-{worker}"));
             // The others take the share of a thread that the system refuses.
@@ -200,7 +206,8 @@ impl Pool {
             self.helpers[worker].thread.get_or_init(|| handle.thread().clone());
             *started = worker + 1;
         }
-        let (job, queues) = (Job { work, workers, is_paused }, &self.queues[..workers]);
+        let job = Job { work, workers, is_paused, helper_panicked: false.into() };
+        let queues = &self.queues[..workers];
         // A helper may take from any queue, so all are filled before the first offer.
         for (worker, queue) in queues.iter().enumerate() {
             queue.next.store(tasks.start + tasks.len() * worker / workers, Relaxed);
@@ -216,10 +223,11 @@ impl Pool {
         }
         self.work(0, &job);
         drop(open);
+        assert!(!job.helper_panicked.load(Relaxed), "a helper's task panicked");
         Some(unstarted(queues))
     }
 
-    fn work(&self, worker: usize, &Job { work, workers, is_paused }: &Job) {
+    fn work(&self, worker: usize, &Job { work, workers, is_paused, .. }: &Job) {
         let queues = &self.queues[..workers];
         work(worker, Tasks::Shared { queues, current: worker, left: workers, is_paused });
     }
@@ -243,7 +251,10 @@ impl Pool {
             if spin_until(|| state.load(Relaxed) == OFFERED) {
                 if state.compare_exchange(OFFERED, ACCEPTED, Acquire, Relaxed).is_ok() {
                     // SAFETY: the job's owner waits for every helper that has accepted.
-                    self.work(worker, unsafe { &*job.load(Relaxed) });
+                    let job = unsafe { &*job.load(Relaxed) };
+                    if catch_unwind(AssertUnwindSafe(|| self.work(worker, job))).is_err() {
+                        job.helper_panicked.store(true, Relaxed);
+                    }
                     state.store(IDLE, Release);
                 }
             } else if idle_since.get_or_insert_with(Instant::now).elapsed() < PATIENCE {
@@ -289,4 +300,23 @@ fn spin_until(condition: impl Fn() -> bool) -> bool {
             false
         }
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::sync::Barrier;
+
+    #[test]
+    fn any_workers_panic_reaches_the_owner_and_leaves_the_pool_usable() {
+        let run = |panicking: Option<usize>| {
+            let (both, never) = (Barrier::new(2), AtomicBool::new(false));
+            let work = |worker, _: Tasks| {
+                both.wait();
+                assert_ne!(Some(worker), panicking, "on purpose");
+            };
+            catch_unwind(|| Pool::get().run(2, 0..2, &never, &work).is_some()).ok()
+        };
+        assert_eq!([Some(0), Some(1), None].map(run), [None, None, Some(true)]);
+    }
 }

@@ -9,6 +9,7 @@ use crate::library::Flavor;
 use crate::receive::{DATA_TAG, RequestStatus};
 use parking_lot::{Condvar, Mutex};
 use std::ffi::c_int;
+use std::io::{Write, stderr};
 use std::ptr::null_mut;
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
@@ -351,7 +352,7 @@ extern "C" fn leave_at_finalize(_: Handle, _: c_int, _: usize, _: usize) -> c_in
         && error != has_left()
     {
         // To go on would be to wait for ranks that wait for this one.
-        eprintln!("{error}");
+        _ = writeln!(stderr(), "{error}");
         // SAFETY: MPI still runs during this callback.
         let _ = unsafe { job.mpi.MPI_Abort(job.world, 1) };
     }

@@ -78,7 +78,8 @@ pub fn set_host_hooks(hooks: HostHooks) {
 }
 
 fn lock() -> MutexGuard<'static, Engine> {
-    ENGINE.try_lock().unwrap_or_else(|_| {
+    // The error for a poisoned lock holds that lock, so `ok` must drop it before the wait.
+    ENGINE.try_lock().ok().unwrap_or_else(|| {
         WAITERS.fetch_add(1, Relaxed);
         let engine = ENGINE.lock().unwrap_or_else(PoisonError::into_inner);
         WAITERS.fetch_sub(1, Relaxed);
@@ -177,4 +178,15 @@ fn watch_for_forks() {
     }
     // SAFETY: the handlers take no arguments, and live as long as the process.
     _ = unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_panic_is_an_error_and_leaves_the_engine_usable() {
+        assert_eq!(with(|_| panic!("on purpose")), Err(bug()));
+        assert_eq!(with(|_| Ok(())), Ok(()));
+    }
 }

@@ -17,6 +17,7 @@ use foldhash::{HashMap, HashSet};
 use parking_lot::Mutex;
 use std::collections::VecDeque;
 use std::hash::BuildHasher;
+use std::io::{Write, stderr};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use weir_ir::backend::Program;
@@ -120,13 +121,16 @@ fn print_if_asked(
     (target, budget): (&Target, usize),
     (kernels, plan): (&[Kernel], &Plan),
 ) {
+    // `eprint!` would panic once a pipe's reader has gone.
     if DEBUG.get() >= 2 {
-        weir_plan::explain(graph, target, budget, &mut |pass, made| eprint!("== {pass}\n{made}"));
+        weir_plan::explain(graph, target, budget, &mut |pass, made| {
+            _ = write!(stderr(), "== {pass}\n{made}")
+        });
     }
     if DEBUG.get() >= 1 {
         let (nodes, bytes) = (graph.nodes.len(), plan.bytes());
-        eprintln!("A plan for {nodes} nodes on the {device} takes {bytes} bytes:");
-        kernels.iter().for_each(|kernel| eprintln!("  {kernel}"));
+        _ = writeln!(stderr(), "A plan for {nodes} nodes on the {device} takes {bytes} bytes:");
+        kernels.iter().for_each(|kernel| _ = writeln!(stderr(), "  {kernel}"));
     }
 }
 
