@@ -35,7 +35,7 @@ test-rust: $(VENV)/test.installed
 	cargo test --release --locked --workspace
 	if grep -qs avx512vl /proc/cpuinfo; then for simd in avx2 amx-model; do WEIR_SIMD=$$simd \
 		cargo test --release --locked --workspace --test kernels -- matmul:: quantized:: || exit; done; fi
-	if nvidia-smi -L >/dev/null 2>&1; then cargo test --release --locked --workspace --lib -- --ignored; fi
+	if nvidia-smi -L >/dev/null 2>&1; then cargo test --release --locked --workspace --tests -- --ignored; fi
 
 # A software adapter compiles slowly, so this takes a test or two of each kind of kernel.
 WGPU_TESTS := test_wgpu or gpu and (extreme or too_large or out_of_range or test_same_bits \
