@@ -500,6 +500,13 @@ def test_a_recurrent_weights_gradient_is_one_matmul(device, rng, capfd, monkeypa
     assert_trees(actual, expected, 1e-5)
 
 
+def test_an_lstms_gates_are_saved_whole_and_not_copied_in_parts(device, rng, capfd):
+    layer, x = nn.LSTM(3, 32), normal(rng, 6, 64, 3)
+    kernels = kernels_of(capfd, nn.value_and_grad(layer, lambda: layer(x)[0].square().sum()))
+    ops_of_a_part = [it.split(": ")[1] for it in kernels if it.startswith("fused (6, 32),")]
+    assert ops_of_a_part and "copy" not in ops_of_a_part
+
+
 @pytest.mark.parametrize("rows", [1, 16])
 def test_a_long_scan_over_transposed_weights_has_the_bits_of_the_plain_loop(device, rows):
     mx.random.seed(0)

@@ -11,8 +11,13 @@ use crate::primitives::view::Broadcast;
 use crate::transforms::tape::{Op, Slot};
 use std::collections::VecDeque;
 
+fn is_slice(op: &Op) -> bool {
+    matches!(op, Op::Primitive(view) if view.slice().is_some())
+}
+
 fn is_cheap(op: &Op) -> bool {
-    matches!(op, Op::Primitive(view) if view.rearrangement().is_some() || view.slice().is_some())
+    is_slice(op)
+        || matches!(op, Op::Primitive(view) if view.rearrangement().is_some())
         || op.downcast::<Broadcast>().is_some()
         || op.downcast::<Unary>().is_some()
         || op.downcast::<Binary>().is_some()
@@ -38,8 +43,11 @@ pub(super) fn choose(
     let mut network = Network::new(sink + 1);
     let slots = || (0..body.slot_count()).filter(|&slot| is_forward(slot) && !free.contains(&slot));
     for slot in slots() {
-        network.connect(wanted(slot), made(slot), body.like(slot).nbytes().max(1));
-        match body.producer(slot).map(|index| &body.entries[index]) {
+        let producer = body.producer(slot).map(|index| &body.entries[index]);
+        // A slice is copied to its stack, while a whole value is computed there. So it loses a tie.
+        let copy = usize::from(producer.is_some_and(|entry| is_slice(&entry.op)));
+        network.connect(wanted(slot), made(slot), body.like(slot).nbytes().max(1) + copy);
+        match producer {
             Some(entry) if is_cheap(&entry.op) => {
                 for &input in entry.input_slots.iter().flatten() {
                     network.connect(made(slot), wanted(input), usize::MAX);
