@@ -52,7 +52,7 @@ RESULTS = by_name(
         "Any": "atleast_1d atleast_2d atleast_3d depends einsum_path quantize svd unique",
         "Sequence[array]": "divmod eig eigh lu lu_factor meshgrid minmax qr slogdet "
         "gated_delta_update histogram lstsq _qr_complete _svd_reduced",
-        "list[array]": "broadcast_arrays split unstack",
+        "list[array]": "broadcast_arrays split unstack _channel_norm",
         "tuple[int, ...]": "broadcast_shapes",
     }
 ) | {

@@ -39,7 +39,6 @@ macro_rules! functions {
     };
 }
 
-mod activation;
 mod convolution;
 mod creation;
 mod cuda;
@@ -48,6 +47,7 @@ mod elementwise;
 mod fast;
 mod fourier;
 mod histogram;
+mod layers;
 mod linalg;
 mod products;
 mod quantization;
@@ -81,7 +81,6 @@ type Register = fn(&Bound<'_, PyModule>) -> PyResult<()>;
 
 pub fn register(core: &Bound<'_, PyModule>) -> PyResult<()> {
     let groups: &[Register] = &[
-        activation::register,
         convolution::register,
         creation::register,
         dtype_info::register,
@@ -89,6 +88,7 @@ pub fn register(core: &Bound<'_, PyModule>) -> PyResult<()> {
         elementwise::binary::register,
         elementwise::unary::register,
         histogram::register,
+        layers::register,
         products::register,
         quantization::register,
         reduce::register,

@@ -6,6 +6,7 @@ mod delta;
 mod metal;
 mod rope;
 
+pub use crate::primitives::channel_norm::{Groups, channel_norm};
 pub use attention::{Attention, Mask, scaled_dot_product_attention};
 pub use cuda::{CudaKernel, CudaLaunch, Template, precompiled_cuda_kernel};
 pub use delta::gated_delta_update;

@@ -10,6 +10,7 @@
 pub(crate) mod activation;
 pub(crate) mod after;
 pub(crate) mod attention;
+pub(crate) mod channel_norm;
 mod convolution;
 pub(crate) mod elementwise;
 pub(crate) mod fourier;

@@ -1,20 +1,12 @@
 """Layers that standardize their input. Features are on the last axis."""
 
-from collections.abc import Callable
 from typing import Any, Self
 
 import weir.core as mx
+from weir._native import _channel_norm
 from weir.nn._precision import HALF, narrow, widen
 from weir.nn._undo import changing
 from weir.nn.layers.base import Module
-
-#: Numbers up to its reciprocal have squares that fit float32 with room to spare.
-_SAFE_SCALE = 2.0**-32
-
-
-def _safe_scale(highest: mx.array, lowest: mx.array) -> mx.array:
-    """A factor that is 1 unless squares could overflow. It takes no pass beyond the mean's."""
-    return 1 / mx.maximum(highest * _SAFE_SCALE - lowest * _SAFE_SCALE, 1)
 
 
 class _Norm(Module):
@@ -28,27 +20,17 @@ class _Norm(Module):
         if bias:
             self.bias = mx.zeros((dims,))
 
-    def _standardize(self, x: mx.array, grouped: tuple[int, int], within: int) -> mx.array:
-        """Standardize each example's groups of channels over the spatial axes.
+    def _standardize(
+        self, x: mx.array, axes: int, channels: int = 1, interleaved: bool = False
+    ) -> list[mx.array]:
+        """The layer's result, and then the statistics that `_channel_norm` gives.
 
-        In the shape `grouped`, the channels of a group lie along the axis `within`. Statistics are
-        taken by channel and then pooled, so that every pass over `x` runs along whole rows.
+        They are taken over the last `axes` before the channels', and over groups of `channels`.
         """
         if not x.size:
-            return self._affine(widen(x), x)
-        wide = widen(x).reshape(x.shape[0], -1, x.shape[-1])
-
-        def pooled(reduction: Callable[..., mx.array], terms: mx.array) -> mx.array:
-            channels = reduction(terms, 1).reshape(-1, *grouped)
-            groups = reduction(channels, 1 + within, keepdims=True)
-            return mx.broadcast_to(groups, channels.shape).reshape(-1, 1, x.shape[-1])
-
-        constant = mx.stop_gradient(wide)
-        scale = _safe_scale(pooled(mx.max, constant), pooled(mx.min, constant))
-        centred = wide * scale - pooled(mx.mean, wide) * scale
-        variance = pooled(mx.sum, mx.square(centred)) / (wide.shape[1] * grouped[within])
-        y = centred * mx.rsqrt(variance + self.eps * scale * scale)
-        return self._affine(y.reshape(x.shape), x)
+            return [self._affine(widen(x), x)]
+        weight, bias = (self.weight, self.bias) if "weight" in self else (None, None)
+        return _channel_norm(x, weight, bias, self.eps, axes, channels, interleaved)
 
     def _affine(self, y: mx.array, x: mx.array) -> mx.array:
         """Scale and shift `y`, which was computed wide from `x`, and round it once."""
@@ -101,7 +83,7 @@ class InstanceNorm(_Norm):
     def __call__(self, x: mx.array) -> mx.array:
         if x.ndim < 3:
             raise ValueError(f"[InstanceNorm] Expected (batch, ..., channels), not {x.shape}.")
-        return self._standardize(x, (x.shape[-1], 1), 1)
+        return self._standardize(x, x.ndim - 2)[0]
 
 
 class GroupNorm(_Norm):
@@ -139,9 +121,7 @@ class GroupNorm(_Norm):
         if x.ndim < 2 or x.shape[-1] % groups:
             raise ValueError(f"[GroupNorm] Cannot split shape {x.shape} into {groups} groups.")
         size = x.shape[-1] // groups
-        if self.pytorch_compatible:
-            return self._standardize(x, (groups, size), 1)
-        return self._standardize(x, (size, groups), 0)
+        return self._standardize(x, x.ndim - 2, size, not self.pytorch_compatible)[0]
 
 
 class BatchNorm(_Norm):
@@ -185,28 +165,21 @@ class BatchNorm(_Norm):
     def __call__(self, x: mx.array) -> mx.array:
         if not 2 <= x.ndim <= 4:
             raise ValueError(f"[BatchNorm] Expected 2, 3 or 4 dimensions, not shape {x.shape}.")
-        wide = widen(x)
         if self.track_running_stats and not self._training:
             mean, variance = widen(self.running_mean), widen(self.running_var)
-            return self._affine((wide - mean) * mx.rsqrt(variance + self.eps), x)
-        if not x.size:
-            return self._affine(wide, x)
-        axes, constant = tuple(range(x.ndim - 1)), mx.stop_gradient(wide)
-        scale = _safe_scale(mx.max(constant, axes), mx.min(constant, axes))
-        mean = mx.mean(wide, axes)
-        centred = wide * scale - mean * scale
-        variance = mx.mean(mx.square(centred), axes)
-        if self._training:
-            self._track(mean, variance / scale / scale, x.size // x.shape[-1])
-        return self._affine(centred * mx.rsqrt(variance + self.eps * scale * scale), x)
+            return self._affine((widen(x) - mean) * mx.rsqrt(variance + self.eps), x)
+        y, *statistics = self._standardize(x, x.ndim - 1)
+        if self._training and statistics:
+            self._track(statistics, x.size // x.shape[-1])
+        return y
 
-    def _track(self, mean: mx.array, variance: mx.array, count: int) -> None:
+    def _track(self, statistics: list[mx.array], count: int) -> None:
         if count == 1:
             raise ValueError("[BatchNorm] Training needs more than one value for each channel.")
         if self.track_running_stats:
             # As constants, the statistics can be undone inside a transform too.
-            mean, variance = mx.stop_gradient(mean), mx.stop_gradient(variance)
-            rate, unbiased = self.momentum, variance * (count / (count - 1))
+            mean, variance, scale = (mx.stop_gradient(each).flatten() for each in statistics)
+            rate, unbiased = self.momentum, variance / scale / scale * (count / (count - 1))
             with changing(self):
                 self.running_mean = (1 - rate) * widen(self.running_mean) + rate * mean
                 self.running_var = (1 - rate) * widen(self.running_var) + rate * unbiased

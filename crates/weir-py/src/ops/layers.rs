@@ -1,7 +1,8 @@
-//! The activations that `weir.nn` takes from the engine.
+//! The activations and norms that `weir.nn` takes from the engine.
 
 use crate::array::ArrayArg;
 use crate::error::{Error, Result};
+use weir::fast::{Groups, channel_norm};
 use weir::ops::{self, Activation};
 
 fn named(name: &str) -> Result<Activation> {
@@ -20,4 +21,12 @@ fn named(name: &str) -> Result<Activation> {
 functions! {
     /// Applies the function of this name in `weir.nn`.
     fn _activate(name: &str, x: ArrayArg) [name, x] = ops::activate(named(name)?, &x);
+    /// A batch, instance or group norm, and each channel's mean, scaled variance and scale.
+    fn _channel_norm(
+        x: ArrayArg, weight: Option<ArrayArg>, bias: Option<ArrayArg>, eps: f64, axes: usize,
+        channels: usize, interleaved: bool
+    ) [x, weight, bias, eps, axes, channels = 1, interleaved = false] = {
+        let affine = weight.as_deref().zip(bias.as_deref()).map(Into::into);
+        channel_norm(&x, affine, Groups { axes, channels, interleaved }, eps).map(Vec::from)
+    };
 }
