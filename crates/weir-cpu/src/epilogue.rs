@@ -4,8 +4,7 @@ use crate::convolution::{self, can_take_epilogue};
 use crate::fused::Epilogue;
 use crate::launch::Prepared;
 use crate::matmul::{FEW_ROWS, GatherGemm, Matmul};
-use weir_ir::epilogue::WithEpilogue;
-use weir_ir::kernel::{Access, Kernel};
+use weir_ir::kernel::{Access, Kernel, WithEpilogue};
 use weir_ir::{Error, Result};
 
 const MAX_VALUES: usize = 256;

@@ -1,6 +1,6 @@
 //! Scaled dot-product attention, as a node and as a kernel.
 
-use crate::kernel::{Access, Arg};
+use crate::operand::{Access, Arg};
 
 /// Stands for no limit in [`Scoring`].
 pub const FAR: usize = 1 << 60;

@@ -6,14 +6,12 @@
 use crate::collective::{Communicator, MeetingPlace};
 use crate::custom::Code;
 use crate::kernel::Kernel;
+pub use crate::operand::Address;
 use crate::{Error, Result, Target};
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::Duration;
-
-/// A byte address on a device. On the CPU it is a pointer.
-pub type Address = u64;
 
 /// A point in a queue. Fences count up from 1; 0 has always passed.
 pub type Fence = u64;

@@ -1,6 +1,6 @@
 //! What a library that joins processes must offer.
 
-use crate::backend::Address;
+use crate::operand::Address;
 use crate::{DType, Error, Result};
 use std::sync::Arc;
 use std::time::Duration;

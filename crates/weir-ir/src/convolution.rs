@@ -1,6 +1,6 @@
 //! Convolution and its two gradients (cuDNN's fprop, dgrad and wgrad), as three uses of one geometry.
 
-use crate::kernel::Arg;
+use crate::operand::Arg;
 use crate::{DType, Shape};
 
 /// One spatial axis. Output `o` meets input `o * stride + t * dilation - padding` through tap `t`,

@@ -1,7 +1,7 @@
 //! A CUDA kernel that the user wrote.
 
 use crate::DType;
-use crate::kernel::Arg;
+use crate::operand::Arg;
 use std::sync::Arc;
 
 /// A function for the GPU to load.

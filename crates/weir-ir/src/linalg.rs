@@ -1,6 +1,6 @@
 //! FFTs and factorizations.
 
-use crate::kernel::Arg;
+use crate::operand::Arg;
 use crate::{DType, Fault, Shape};
 use smallvec::{SmallVec, smallvec};
 

@@ -1,6 +1,6 @@
 //! Quantized matrices, and the gathered matmul that reads them without dequantizing first.
 
-use crate::kernel::{Access, Arg, Index};
+use crate::operand::{Access, Arg, Index};
 use std::fmt;
 
 /// What a packed weight (its code) and its group's scale stand for.

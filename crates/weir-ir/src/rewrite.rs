@@ -1,6 +1,7 @@
 //! Changes to a fused kernel that keep its meaning.
 
-use crate::kernel::{Access, Arg, Fused, Level, Op, Store, Value, ValueId};
+use crate::fused::{Fused, Level, Op, Store, Value, ValueId};
+use crate::operand::{Access, Arg};
 use crate::shape::contiguous_strides;
 use crate::{DType, Shape, Strides};
 use smallvec::SmallVec;

@@ -1,6 +1,6 @@
 //! What a device can do, for those who record and plan its work.
 
-use crate::epilogue::WithEpilogue;
+use crate::kernel::WithEpilogue;
 
 /// A device's abilities. Each back end fills it in from what its driver reports, so nothing above
 /// the back ends asks which one is in use, or for a card's name.

@@ -39,7 +39,7 @@ pub struct Epilogue {
 }
 
 impl Epilogue {
-    /// See [`weir_ir::epilogue::WithEpilogue::epilogue`].
+    /// See [`weir_ir::kernel::WithEpilogue::epilogue`].
     pub fn new(mut kernel: Fused) -> Result<Epilogue> {
         let kept_product = take_plain_store(&mut kernel);
         iota::fold(&mut kernel);

@@ -5,8 +5,7 @@ use super::case::{Case, Fill};
 use super::fused_cases::Draft;
 use weir_ir::DType::{self, *};
 use weir_ir::convolution::{Axis, Convolution, Convolve, Role};
-use weir_ir::epilogue::WithEpilogue;
-use weir_ir::kernel::{Addend, Kernel, Level, MatMul, Op};
+use weir_ir::kernel::{Addend, Kernel, Level, MatMul, Op, WithEpilogue};
 use weir_ir::{BinaryOp, UnaryOp};
 
 fn product(case: &mut Case, [m, n, k]: [usize; 3], dtype: DType, is_linear: bool) -> Kernel {

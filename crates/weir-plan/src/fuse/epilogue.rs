@@ -7,8 +7,9 @@ use crate::layout::{AccessPattern, BufferId};
 use crate::program::{Program, Step};
 use smallvec::SmallVec;
 use weir_ir::Target;
-use weir_ir::epilogue::{ResultMatrix, WithEpilogue};
-use weir_ir::kernel::{Access, Fused, Kernel, Level, Op, Store, Value, ValueId};
+use weir_ir::kernel::{
+    Access, Fused, Kernel, Level, Op, ResultMatrix, Store, Value, ValueId, WithEpilogue,
+};
 use weir_ir::rewrite::{all_strides, is_reduction, renumber};
 use weir_ir::shape::element_count;
 

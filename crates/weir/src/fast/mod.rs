@@ -1,6 +1,6 @@
 //! The parts of neural networks that deserve a derivative or a kernel of their own.
 
-pub(crate) mod attention;
+mod attention;
 mod cuda;
 mod delta;
 mod metal;

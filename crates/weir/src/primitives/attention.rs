@@ -3,8 +3,8 @@
 //! What the kernels do not give is derived from the composed form: forward derivatives, those of
 //! higher order, and on some devices the gradient of a mask.
 
+use super::composed_attention::composed;
 use super::{Cotangents, batch_length, bind_all, spread_batch};
-use crate::fast::attention::composed;
 use crate::primitive::{Primitive, Saved, SavedTuple, TuplePrimitive, bind_tuple};
 use crate::transforms::{self, running};
 use crate::{Array, DType, Result, device, ops};

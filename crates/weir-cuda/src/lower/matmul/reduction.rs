@@ -2,8 +2,9 @@
 
 use super::{ONE, matrix_strides};
 use crate::lower::Lowering;
-use weir_ir::epilogue::WithEpilogue;
-use weir_ir::kernel::{Access, Addend, Arg, Fused, Kernel, Level, MatMul, Op, ValueId};
+use weir_ir::kernel::{
+    Access, Addend, Arg, Fused, Kernel, Level, MatMul, Op, ValueId, WithEpilogue,
+};
 use weir_ir::rewrite::{Builder, renumber};
 use weir_ir::shape::{contiguous_strides, element_count};
 use weir_ir::{BinaryOp, DType, ReduceOp, Shape, Strides};

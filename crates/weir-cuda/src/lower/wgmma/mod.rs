@@ -9,8 +9,7 @@ use crate::kernels::{ANY_STRIDE, Body, type_name};
 use crate::lower::arguments::Arguments;
 use crate::lower::tensor_map::TensorMap;
 use crate::lower::{Grid, Lowering};
-use weir_ir::epilogue::WithEpilogue;
-use weir_ir::kernel::{Access, Arg, Fused, Kernel, Op, Value};
+use weir_ir::kernel::{Access, Arg, Fused, Kernel, Op, Value, WithEpilogue};
 
 /// The steps of K in a stage.
 const DEPTH: usize = 64;

@@ -1,9 +1,9 @@
 //! Products and convolutions with a fused epilogue: elementwise ops that take each part of the result
 //! while it is still in a cache or in shared memory.
 
+use super::{Access, Arg, Fused, Kernel, Level, MatMul, Op};
 use crate::DType;
 use crate::convolution::Role;
-use crate::kernel::{Access, Arg, Fused, Kernel, Level, MatMul, Op};
 use crate::rewrite::Builder;
 use crate::shape::element_count;
 
