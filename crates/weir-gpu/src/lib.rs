@@ -6,9 +6,11 @@
 //! | `threads` | Chooses how many threads and blocks share a reduction |
 //! | `nest` | The result: a [`LoopNest`], and the sizes and [`Grid`] that it is launched with |
 //! | `render` | Prints a loop nest, through a language's [`Renderer`] |
+//! | [`compiling`] | Shares a plan's new kernels among the host's threads |
 //!
 //! The words are CUDA's: a block is WGSL's workgroup.
 
+pub mod compiling;
 mod nest;
 mod render;
 mod schedule;

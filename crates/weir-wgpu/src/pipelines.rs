@@ -5,6 +5,7 @@ use crate::source::Source;
 use crate::spirv;
 use foldhash::{HashMap, HashSet};
 use std::sync::Arc;
+use weir_gpu::compiling::in_parallel;
 use weir_ir::Result;
 use wgpu::{BindGroupLayout, BindingType, BufferBindingType, ComputePipeline};
 
@@ -56,24 +57,11 @@ impl Pipelines {
         for bindings in sources.iter().map(|source| source.bindings()) {
             self.layouts.entry(bindings).or_insert_with(|| layout(context, bindings));
         }
-        let threads = std::thread::available_parallelism().map_or(1, usize::from);
-        let layouts = &self.layouts;
-        let compile_share = |share: &[&Source]| -> Result<Vec<_>> {
-            share
-                .iter()
-                .map(|source| compile(context, source, &layouts[&source.bindings()]))
-                .collect()
-        };
-        let shares: Vec<_> = std::thread::scope(|scope| {
-            let shares = sources.chunks(sources.len().div_ceil(threads));
-            let workers: Vec<_> =
-                shares.map(|share| scope.spawn(move || compile_share(share))).collect();
-            workers.into_iter().map(|worker| worker.join()).collect()
-        });
-        for share in shares {
-            for pipeline in share.unwrap_or_else(|panic| std::panic::resume_unwind(panic))? {
-                self.compiled.insert(pipeline.source.clone(), Arc::new(pipeline));
-            }
+        let compile =
+            |source: &&Source| compile(context, source, &self.layouts[&source.bindings()]);
+        for pipeline in in_parallel(sources, compile) {
+            let pipeline = pipeline?;
+            self.compiled.insert(pipeline.source.clone(), Arc::new(pipeline));
         }
         Ok(())
     }

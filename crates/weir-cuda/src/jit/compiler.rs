@@ -6,6 +6,7 @@ use crate::driver::toolkit::Target;
 use std::ffi::{CStr, CString, c_char, c_int};
 use std::path::Path;
 use std::ptr::null;
+use weir_gpu::compiling::thread;
 use weir_ir::{Error, Result};
 
 pub struct Compiler {
@@ -117,33 +118,4 @@ fn include_options(nvrtc: &Path) -> Vec<String> {
         .filter(|folder| folder.is_dir())
         .map(|folder| format!("-I{}", folder.display()))
         .collect()
-}
-
-/// A thread with a stack that is deep enough for NVRTC.
-fn thread() -> std::thread::Builder {
-    std::thread::Builder::new().stack_size(16 << 20)
-}
-
-/// Maps `items` on all cores, and keeps their order.
-pub fn in_parallel<T: Sync, R: Send + Sync>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
-    use std::sync::OnceLock;
-    use std::sync::atomic::{AtomicUsize, Ordering};
-
-    let results: Vec<OnceLock<R>> = items.iter().map(|_| OnceLock::new()).collect();
-    let next = AtomicUsize::new(0);
-    let drain = || {
-        let claims = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
-        for index in claims.take_while(|&index| index < items.len()) {
-            results[index].get_or_init(|| work(&items[index]));
-        }
-    };
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    std::thread::scope(|scope| {
-        for _ in 1..cores.min(items.len()) {
-            // If the system refuses a thread, the others do its share.
-            let _ = thread().spawn_scoped(scope, drain);
-        }
-        drain();
-    });
-    results.into_iter().filter_map(OnceLock::into_inner).collect()
 }

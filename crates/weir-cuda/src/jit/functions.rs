@@ -2,13 +2,14 @@
 
 use crate::driver::api::output;
 use crate::driver::context::{Context, Handle};
-use crate::jit::compiler::{Compiler, in_parallel};
+use crate::jit::compiler::Compiler;
 use crate::jit::disk_cache::{DiskCache, Key};
 use crate::kernels::Source;
 use cudarc::driver::sys::{CUfunction, CUfunction_attribute, CUmodule};
 use foldhash::{HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use weir_gpu::compiling::in_parallel;
 use weir_ir::{Error, Result};
 
 /// The most machine code that is kept loaded, apart from what programs still use.
@@ -110,34 +111,45 @@ impl Functions {
     }
 
     fn load(&mut self, sources: &[&Source]) -> Result<()> {
-        let images = in_parallel(sources, |source| self.image(source));
-        if let Some(disk) = &self.disk
-            && images.iter().flatten().any(|&(_, compiled)| compiled)
-        {
+        let mut new = Vec::new();
+        for &source in sources {
+            match self.stored_image(source) {
+                Some(image) => self.insert(source, &image)?,
+                None => new.push(source),
+            }
+        }
+        let images = in_parallel(&new, |source| self.compile(source));
+        if let Some(disk) = self.disk.as_ref().filter(|_| !new.is_empty()) {
             let _ = disk.trim();
         }
-        for (&source, image) in sources.iter().zip(images) {
-            let function = Arc::new(Function::load(self.context, source, &image?.0)?);
-            self.loaded.insert(source.clone(), Entry { function, last_request: self.requests });
-        }
+        new.into_iter().zip(images).try_for_each(|(source, image)| self.insert(source, &image?))
+    }
+
+    fn insert(&mut self, source: &Source, image: &[u8]) -> Result<()> {
+        let function = Arc::new(Function::load(self.context, source, image)?);
+        self.loaded.insert(source.clone(), Entry { function, last_request: self.requests });
         Ok(())
     }
 
-    /// The machine code, and whether it had to be compiled.
-    fn image(&self, source: &Source) -> Result<(Vec<u8>, bool)> {
-        if let Some(image) = source.image() {
-            return Ok((image.to_vec(), false));
+    fn key(&self, source: &Source, text: &str) -> Key {
+        Key::new(&format!("{} {:?}", self.compiler.identity, source.option()), text)
+    }
+
+    /// The machine code, if it needs no compiling.
+    fn stored_image(&self, source: &Source) -> Option<Vec<u8>> {
+        match source.image() {
+            Some(image) => Some(image.to_vec()),
+            None => self.disk.as_ref()?.read(self.key(source, &source.text())),
         }
-        let (text, option) = (source.text(), source.option());
-        let key = Key::new(&format!("{} {option:?}", self.compiler.identity), &text);
-        if let Some(image) = self.disk.as_ref().and_then(|disk| disk.read(key)) {
-            return Ok((image, false));
-        }
-        let image = self.compiler.run(&text, option)?.0;
+    }
+
+    fn compile(&self, source: &Source) -> Result<Vec<u8>> {
+        let text = source.text();
+        let image = self.compiler.run(&text, source.option())?.0;
         if let Some(disk) = &self.disk {
-            let _ = disk.write(key, &image);
+            let _ = disk.write(self.key(source, &text), &image);
         }
-        Ok((image, true))
+        Ok(image)
     }
 
     /// Unloading waits for the queue, so it frees half of the bound at a time.

@@ -2,11 +2,12 @@
 
 use super::{FAMILIES, NoLibraries, Suite, target};
 use crate::driver::abilities::{ARCHITECTURES, Abilities};
-use crate::jit::compiler::{Compiler, in_parallel};
+use crate::jit::compiler::Compiler;
 use crate::kernels::{Body, Source};
 use crate::lower::{Action, Grid, Lowering};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::LazyLock;
+use weir_gpu::compiling::in_parallel;
 use weir_ir::kernel::Kernel;
 
 /// A multiprocessor's registers are in four banks, among which a block's warps are dealt out.

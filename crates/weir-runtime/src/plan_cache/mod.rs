@@ -20,6 +20,7 @@ use std::hash::BuildHasher;
 use std::io::{Write, stderr};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 use weir_ir::backend::Program;
 use weir_ir::kernel::Kernel;
 use weir_ir::{Result, Target};
@@ -28,6 +29,8 @@ use weir_plan::{Graph, Plan};
 /// How many plans that were used only once are kept. Shapes that never repeat then cost no memory.
 const MAX_ON_TRIAL: usize = 8;
 const MAX_REMEMBERED: usize = 1 << 14;
+/// After this long, the few milliseconds that it takes to trim the heap hardly count.
+const LONG_PLANNING: Duration = Duration::from_millis(50);
 /// A plan with more nodes than this is part of one long step, as a loop inside `grad` makes. If the
 /// plans of such a step did not all fit, each would be evicted just before its next use. So they are
 /// charged a fraction of their bytes: the bound then holds a step of about 700,000 nodes.
@@ -67,6 +70,7 @@ impl CachedPlan {
         let target = &backend.info().target;
         // Only prepared kernels know their workspace. A plan that leaves no room for it is made again.
         let mut reserve = 0;
+        let started = Instant::now();
         let (plan, planned_budget, splitter, program) = loop {
             let planned_budget = budget.saturating_sub(reserve);
             let (kernels, plan) = weir_plan::plan(&graph, target, planned_budget);
@@ -79,8 +83,8 @@ impl CachedPlan {
                 break (plan, planned_budget, splitter, program);
             }
         };
-        if plan.was_searched_for() {
-            // Memory is short, and the other candidates took megabytes.
+        // Other candidates for the plan, and each thread of a compiler, leave megabytes free.
+        if plan.was_searched_for() || started.elapsed() > LONG_PLANNING {
             weir_cpu::trim_heap();
         }
         let (in_cache, profiled) = (Mutex::new(None), Mutex::new(None));
