@@ -109,3 +109,11 @@ def test_an_unused_example_of_nans_has_a_gradient_of_zero(device, rng, name):
 def test_a_weight_of_another_length_is_refused(name):
     with pytest.raises(ValueError, match=r"\(5,\) cannot be broadcast"):
         layer_of(name)(mx.ones(SHAPE), mx.ones(5), mx.ones(6))
+
+
+@each_norm
+def test_a_weight_without_a_bias_is_refused_and_not_ignored(name):
+    layer = NORMS[name][0]()
+    layer.bias = None
+    with pytest.raises(TypeError, match="a weight and a bias"):
+        layer(mx.ones(SHAPE))

@@ -26,7 +26,11 @@ functions! {
         x: ArrayArg, weight: Option<ArrayArg>, bias: Option<ArrayArg>, eps: f64, axes: usize,
         channels: usize, interleaved: bool
     ) [x, weight, bias, eps, axes, channels = 1, interleaved = false] = {
-        let affine = weight.as_deref().zip(bias.as_deref()).map(Into::into);
+        let affine = match (weight.as_deref(), bias.as_deref()) {
+            (Some(weight), Some(bias)) => Some([weight, bias]),
+            (None, None) => None,
+            _ => return Err(Error::type_("[norm] Takes a weight and a bias, or neither.")),
+        };
         channel_norm(&x, affine, Groups { axes, channels, interleaved }, eps).map(Vec::from)
     };
 }
