@@ -131,7 +131,8 @@ template <class T> OUTLINE T Rem(T a, T b) {
 
 template <class T> INLINE T LogAddExp(T a, T b) {
     T high = Max(a, b), low = Min(a, b);
-    return low == lowest<T>() || high == highest<T>() ? high : high + Log1p(Exp(low - high));
+    // Infinities have no difference. Adding 0 for them still turns -0 into log(1), which is +0.
+    return high + (low == lowest<T>() || high == highest<T>() ? (T)0 : Log1p(Exp(low - high)));
 }
 
 template <class T> INLINE T Shl(T a, T count) {
