@@ -119,7 +119,7 @@ impl Functions {
             }
         }
         let images = in_parallel(&new, |source| self.compile(source));
-        if let Some(disk) = self.disk.as_ref().filter(|_| !new.is_empty()) {
+        if let Some(disk) = &self.disk {
             let _ = disk.trim();
         }
         new.into_iter().zip(images).try_for_each(|(source, image)| self.insert(source, &image?))
