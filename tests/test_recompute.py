@@ -177,6 +177,8 @@ def test_a_value_that_was_evicted_can_be_read_by_a_custom_rule(device):
 
 def test_a_long_step_is_planned_once(device):
     """It has about 100,000 nodes, in several launches."""
+    # Pending arrays that an earlier test's traceback holds would join the first launch.
+    gc.collect()
     w, x = mx.random.normal((8, 8)) * 0.1, mx.random.normal((4, 8))
     mx.eval(w, x)
 
