@@ -39,8 +39,9 @@ fn graphs_follow_changing_scalars_and_addresses() {
         graph_counts.push(program.graph_count());
     }
     graph_counts.dedup();
-    // The two products leave the graph once their operands move.
-    assert_eq!(graph_counts, [0, 1, 0, 3]);
+    // The float32 product has a column-major left operand, so it is cuBLASLt's, and leaves the graph
+    // once its operands move. The other is a kernel of weir's, whose node is updated.
+    assert_eq!(graph_counts, [0, 1, 0, 2]);
 }
 
 #[test]
