@@ -10,7 +10,7 @@ use xxhash_rust::xxh3::{xxh3_128, xxh3_128_with_seed};
 
 const SUFFIX: &str = ".kernel";
 const DEFAULT_BYTES: u64 = 256 << 20;
-/// Listing a full cache takes as long as compiling a kernel. So a trim leaves this fraction of the
+/// Listing a full cache takes tens of milliseconds. So a trim leaves one part in this many of the
 /// bound free, and the next one waits until the process has written that much.
 const FREE_FRACTION: u64 = 32;
 
