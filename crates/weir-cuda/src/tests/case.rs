@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 use weir_ir::backend::{Address, Backend, Program};
-use weir_ir::kernel::{Access, Arg, Kernel};
+use weir_ir::kernel::{Access, Arg, Kernel, ResultMatrix};
 use weir_ir::shape::{contiguous_strides, element_count};
 use weir_ir::{DType, Kind, Scalar, Strides};
 
@@ -179,6 +179,20 @@ impl Case {
         let bytes = start..start + element_count(dims) * dtype.size();
         self.outputs.push(Output { label: label.into(), dtype, bytes, tolerance });
         access
+    }
+
+    /// Makes each epilogue a kernel of its own, as the scheduler does for a device that takes none.
+    pub fn unfuse_epilogues(&mut self) {
+        for kernel in std::mem::take(&mut self.kernels) {
+            let Kernel::WithEpilogue(it) = kernel else {
+                self.kernels.push(kernel);
+                continue;
+            };
+            let ResultMatrix { address, dtype, dims } = it.producer.result_matrix().unwrap();
+            let memory = self.output("product", &dims, dtype, (1.0, 0.1)).address;
+            self.args[address as usize] = self.args[memory as usize];
+            self.kernels.extend([it.producer, Kernel::Fused(it.epilogue)]);
+        }
     }
 
     pub fn run(&self, arena: &Arena) -> weir_ir::Result<Outcome> {

@@ -53,6 +53,20 @@ impl Suite {
         }));
     }
 
+    /// The cases as such a card gets them: only Hopper fuses epilogues into large products.
+    fn for_card(self, abilities: Abilities) -> Suite {
+        let adapt = |recipe: Recipe| -> Recipe {
+            Box::new(move |gaps, is_filled| {
+                let mut case = recipe(gaps, is_filled);
+                if !abilities.has_wgmma() {
+                    case.unfuse_epilogues();
+                }
+                case
+            })
+        };
+        Suite(self.0.into_iter().map(adapt).collect())
+    }
+
     fn kernels(&self, gaps: bool, is_filled: bool) -> Vec<Kernel> {
         in_parallel(&self.0, |recipe| recipe(gaps, is_filled).kernels).concat()
     }
@@ -183,7 +197,8 @@ fn differences(case: &Case, got: &Outcome, expected: &Outcome) -> Vec<String> {
 /// Results must match the CPU's, and their bits must not depend on gaps or alignment.
 fn check_results(family: fn(&mut Suite)) {
     let gpu = gpu();
-    let (cpu, suite) = (weir_cpu::open().unwrap(), Suite::new(family));
+    let cpu = weir_cpu::open().unwrap();
+    let suite = Suite::new(family).for_card(gpu.context.gpu.abilities);
     // One program of all the kernels compiles them in parallel, and keeps them loaded. If one
     // fails, its case says so.
     let _all = gpu.prepare([suite.kernels(false, true), suite.kernels(true, true)].concat());
