@@ -208,6 +208,69 @@ def test_gradients_of_other_bodies(device, rng, loss):
     assert_trees(actual, expected, 1e-4)
 
 
+# Each takes two vectors and the weights. Their gradients read different operands, or none.
+STEP_OPS = [
+    lambda a, b, w: a + b,
+    lambda a, b, w: a * mx.tanh(b),
+    lambda a, b, w: mx.sin(mx.addmm(a[None], b[None], w)[0]),
+    lambda a, b, w: mx.tanh(a @ w + b),
+    lambda a, b, w: a / (2 + mx.cos(b)),
+    lambda a, b, w: mx.where(a > 0.1, b, -b),
+    lambda a, b, w: mx.softmax(a + b),
+    lambda a, b, w: mx.stop_gradient(mx.sin(a @ w)) * b,
+    lambda a, b, w: a[mx.argsort(b)],
+    lambda a, b, w: mx.fast.rms_norm(a + 2, b, 1e-2),
+    lambda a, b, w: mx.linalg.cholesky(mx.outer(a, a) + mx.eye(4)) @ mx.sin(b),
+    lambda a, b, w: mx.checkpoint(lambda a, b: mx.sin(a + b))(a, b),
+    lambda a, b, w: mx.scan(lambda c, x: (mx.tanh(c @ w + x), None), a, mx.stack([b, -b]))[0],
+]
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_gradients_of_random_bodies_find_the_rows_that_they_read(device, seed):
+    rng = np.random.default_rng(seed)
+    ops = [(rng.integers(len(STEP_OPS)), rng.integers(3 + i, size=2)) for i in range(3)]
+    stacked, used = rng.integers(6, size=2), rng.permutation(3)[: rng.integers(1, 4)]
+    by = sorted(rng.permutation(4)[: rng.integers(1, 5)].tolist())
+    operands = [normal(rng, *shape, scale=0.4) for shape in [(4, 4), (4,), (5, 4), (5, 4)]]
+
+    def loss(scan, w, start, *rows):
+        def step(carry, row):
+            values = [carry, *row]
+            for op, (a, b) in ops:
+                values.append(STEP_OPS[op](values[a], values[b], w))
+            return values[-1], [values[index] for index in stacked]
+
+        last, stacks = scan(step, start, rows)
+        return sum(mx.sin([last, *stacks][index]).sum() for index in used)
+
+    def derivatives(scan, wrap):
+        first = wrap(mx.grad(lambda *a: loss(scan, *a), by))
+        size = lambda *a: sum((g * g).sum() for _, g in tree_flatten(first(*a)))  # noqa: E731
+        return first(*operands), mx.grad(size, (0, 1, 2, 3))(*operands)
+
+    wrap = mx.compile if seed % 2 else lambda f: f
+    assert_trees(derivatives(mx.scan, wrap), derivatives(python_scan, wrap), 1e-3)
+
+
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.RNN])
+def test_rows_that_the_gradient_does_not_read_are_freed(device, rng, layer):
+    layer, x = layer(2, 64), normal(rng, 32, 256, 2)
+    mx.eval(x, layer.parameters())
+    before, held = mx.get_active_memory(), []
+
+    def loss():
+        states = tree_flatten(layer(x))[0][1]
+        mx.eval(states)
+        mx.synchronize()
+        held.append((mx.get_active_memory() - before) / states.nbytes)
+        return states.sum()
+
+    mx.eval(nn.value_and_grad(layer, loss)())
+    # Each state before and after a step, and an LSTM's gates. The rows would add 4, or 1.
+    assert held[0] < (8.5 if isinstance(layer, nn.LSTM) else 2.5)
+
+
 def test_a_16_bit_weight_sums_its_gradient_in_float32(device):
     def loss(gain):
         return mx.scan(lambda c, x: (c, x * gain), None, mx.ones(1024, mx.bfloat16))[1].sum()

@@ -113,8 +113,8 @@ pub(crate) trait TuplePrimitive: Any + Send + Sync {
 
     fn batch(&self, inputs: &[Array], batched: &[bool]) -> Result<Vec<Array>>;
 
-    /// Whether [`TuplePrimitive::vjp`] uses the inputs' elements.
-    fn saves_inputs(&self) -> bool;
+    /// The inputs whose elements [`TuplePrimitive::vjp`] uses, for the `wanted` cotangents.
+    fn saved_inputs(&self, wanted: &[bool]) -> Vec<bool>;
 
     /// Whether it uses the results' elements.
     fn saves_outputs(&self) -> bool {

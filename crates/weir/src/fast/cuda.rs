@@ -315,7 +315,7 @@ impl TuplePrimitive for Run {
         self.no_rule("vmap")
     }
 
-    fn saves_inputs(&self) -> bool {
-        false
+    fn saved_inputs(&self, wanted: &[bool]) -> Vec<bool> {
+        vec![false; wanted.len()]
     }
 }

@@ -139,12 +139,12 @@ impl TuplePrimitive for Factorize {
         bind_tuple(*self, inputs)
     }
 
-    fn saves_inputs(&self) -> bool {
-        self.with_vectors().is_some()
+    fn saved_inputs(&self, wanted: &[bool]) -> Vec<bool> {
+        vec![!self.saves_outputs(); wanted.len()]
     }
 
     fn saves_outputs(&self) -> bool {
-        !self.saves_inputs()
+        self.with_vectors().is_none()
     }
 }
 

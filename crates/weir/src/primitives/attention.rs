@@ -214,7 +214,7 @@ impl TuplePrimitive for Gradients {
         bind_tuple(*self, &inputs)?.iter().map(|folded| ops::splice(folded, 0..1, &both)).collect()
     }
 
-    fn saves_inputs(&self) -> bool {
-        true
+    fn saved_inputs(&self, wanted: &[bool]) -> Vec<bool> {
+        vec![true; wanted.len()]
     }
 }

@@ -278,15 +278,17 @@ impl Tape {
         first_slot: Slot,
     ) -> Entry {
         let wanted: SmallVec<[bool; 8]> = input_slots.iter().map(Option::is_some).collect();
+        let of_tuple = match (self.purpose, op) {
+            (Purpose::Reverse, Op::Tuple(primitive)) => primitive.saved_inputs(&wanted),
+            _ => Vec::new(),
+        };
         let is_needed = |position: usize| match (self.purpose, op) {
             _ if self.purpose.is_replayed() => wanted.get(position) == Some(&false),
             (Purpose::Reverse, Op::Primitive(primitive)) if position < inputs.len() => {
                 primitive.saves_input(position, &wanted)
             }
             (Purpose::Reverse, Op::Primitive(primitive)) => primitive.saves_output(),
-            (Purpose::Reverse, Op::Tuple(primitive)) if position < inputs.len() => {
-                primitive.saves_inputs()
-            }
+            (Purpose::Reverse, Op::Tuple(_)) if position < inputs.len() => of_tuple[position],
             (Purpose::Reverse, Op::Tuple(primitive)) => primitive.saves_outputs(),
             _ => true,
         };

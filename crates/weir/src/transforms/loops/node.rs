@@ -1,7 +1,7 @@
 //! A loop as one primitive. Each of its rules is another loop, over the transformed body.
 
 use super::body::repeat;
-use super::{chosen, placed, replaced};
+use super::{chosen, placed, replaced, residuals};
 use crate::primitive::{SavedTuple, TuplePrimitive, bind_tuple};
 use crate::primitives::{batch_length, spread_batch};
 use crate::transforms::tape::{Entry, Op, Purpose, Tape};
@@ -73,14 +73,20 @@ impl Loop {
         [&inputs[..self.carry.start], &inputs[self.carry.clone()], &inputs[self.carry.end..]]
     }
 
+    /// Marks the slots of one step that depend on the marked inputs.
+    pub fn marked_slots(&self, inputs: &[bool], passes: Passes) -> Vec<bool> {
+        let mut marks = vec![false; self.step.slot_count()];
+        self.step.parameters.iter().zip(inputs).for_each(|(&slot, &mark)| marks[slot] = mark);
+        for (from, to) in self.step.entries.iter().flat_map(|entry| links(entry, passes)) {
+            marks[to] |= marks[from];
+        }
+        marks
+    }
+
     /// Marks the results that depend on the marked inputs, and the carries that come to.
     pub fn spread(&self, inputs: &mut [bool], passes: Passes) -> Vec<bool> {
         loop {
-            let mut marks = vec![false; self.step.slot_count()];
-            self.step.parameters.iter().zip(&*inputs).for_each(|(&slot, &mark)| marks[slot] = mark);
-            for (from, to) in self.step.entries.iter().flat_map(|entry| links(entry, passes)) {
-                marks[to] |= marks[from];
-            }
+            let marks = self.marked_slots(inputs, passes);
             let mut outputs: Vec<bool> =
                 self.step.outputs.iter().flat_map(|it| it.0).map(|slot| marks[slot]).collect();
             let mut has_grown = false;
@@ -249,8 +255,12 @@ impl TuplePrimitive for Loop {
         axis_first.collect()
     }
 
-    fn saves_inputs(&self) -> bool {
-        true
+    fn saved_inputs(&self, wanted: &[bool]) -> Vec<bool> {
+        let mut saved = vec![true; wanted.len()];
+        if let Some(rows) = residuals::rows_read(self, wanted) {
+            saved[self.carry.end..].copy_from_slice(&rows);
+        }
+        saved
     }
 
     fn saves_outputs(&self) -> bool {

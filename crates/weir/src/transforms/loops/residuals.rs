@@ -5,6 +5,7 @@
 //! technique is known as min-cut recomputation, from PyTorch's AOTAutograd.
 
 use super::body::Body;
+use super::node::{Loop, Passes};
 use crate::primitives::activation::Activation;
 use crate::primitives::elementwise::{Binary, Convert, Opaque, Select, Unary};
 use crate::primitives::view::Broadcast;
@@ -60,6 +61,49 @@ pub(super) fn choose(
     slots()
         .filter(|&slot| network.is_cut_off[wanted(slot)] && !network.is_cut_off[made(slot)])
         .collect()
+}
+
+/// The rows that a gradient of the forward `scan` by the `wanted` inputs may read. The others can
+/// be freed once it has run. `None` if its stacks may not be enough, so that it has to run again.
+///
+/// It goes by what each op's rule is allowed to read, so it holds whichever results get cotangents.
+pub(super) fn rows_read(scan: &Loop, wanted: &[bool]) -> Option<Vec<bool>> {
+    if !scan.has_residuals {
+        return None;
+    }
+    let (mut active, always): (_, Passes) = (wanted.to_vec(), |_, _, _| true);
+    scan.spread(&mut active, always);
+    let is_active = scan.marked_slots(&active, always);
+    let (mut is_read, mut is_stacked) =
+        (vec![false; is_active.len()], vec![false; is_active.len()]);
+    let stacked = scan.step.outputs[scan.carry.len()..].iter().flat_map(|it| it.0);
+    stacked.for_each(|slot| is_stacked[slot] = true);
+
+    for entry in scan.step.entries.iter().rev() {
+        let inputs = || entry.input_slots.iter().flatten().copied();
+        let wanted: Vec<bool> = inputs().map(|slot| is_active[slot]).collect();
+        let lacks_residuals = entry.op.downcast::<Loop>().is_some_and(|it| !it.has_residuals);
+        let (reads_inputs, reads_outputs) = match &entry.op {
+            _ if !entry.checkpoints.is_empty() => return None,
+            _ if !wanted.contains(&true) => (Vec::new(), false),
+            Op::Primitive(op) => {
+                let each = (0..wanted.len()).map(|index| op.saves_input(index, &wanted));
+                (each.collect(), op.saves_output())
+            }
+            Op::Tuple(op) if !lacks_residuals => (op.saved_inputs(&wanted), op.saves_outputs()),
+            Op::Tuple(_) | Op::Custom(_) => return None,
+        };
+        inputs().zip(reads_inputs).for_each(|(slot, reads)| is_read[slot] |= reads);
+        if entry.output_slots().any(|slot| (reads_outputs || is_read[slot]) && !is_stacked[slot]) {
+            if !is_cheap(&entry.op) {
+                return None;
+            }
+            inputs().for_each(|slot| is_read[slot] = true);
+        }
+    }
+    let [_, carry, rows] = scan.split(&scan.step.parameters);
+    let has_carry = carry.iter().all(|&slot| is_stacked[slot] || !is_read[slot]);
+    has_carry.then(|| rows.iter().map(|&slot| is_read[slot]).collect())
 }
 
 /// A flow network, solved by the method of Edmonds and Karp for one source after another.
