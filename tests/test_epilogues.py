@@ -105,6 +105,26 @@ def test_batches_and_extreme_shapes(device, name, shape):
     assert_fuses_exactly(lambda: x @ w.swapaxes(1, 2), EPILOGUES[name], a, b)
 
 
+@pytest.mark.parametrize("name", ["two results", "row and column", "wider and narrower"])
+@pytest.mark.parametrize(
+    "shape", [(1, 9001, 40, 132), (5, 333, 24, 700), (9, 40, 33, 3000), (7, 190, 1100, 804)]
+)
+def test_float32_tiles(device, name, shape):
+    """Each size of CUDA's tiles, by FMAs and by tensor cores, with ragged edges inside a batch."""
+    mx.random.seed(0)
+    batch, m, k, n = shape
+    x, w, c = normal(batch, m, k) / k**0.5, normal(batch, k, n), normal(batch, m, n)
+    # Addresses that only an element is aligned to.
+    a, b = normal(2 * batch * m * n + 1)[1:].reshape(2, batch, m, n)
+    # Tensor cores compute such a row again in float64.
+    x[-1, 5, 3] = 1e-30
+    mx.eval(x, a, b)
+    results, _ = assert_fuses_exactly(lambda: mx.addmm(c, x, w, 2, -1), EPILOGUES[name], a, b)
+    exact = EPILOGUES[name](np, 2 * wide(x) @ wide(w) - wide(c), wide(a), wide(b))
+    for got, want in zip(results, exact, strict=True):
+        assert np.linalg.norm(wide(got) - want) <= ERROR["float32"] * np.linalg.norm(want)
+
+
 def test_zeros_keep_their_signs_and_nans_their_places(device):
     m, k, n = sizes(device)
     x, w = mx.zeros((m, k), mx.bfloat16), -mx.abs(normal(k, n, dtype="bfloat16"))
@@ -113,9 +133,10 @@ def test_zeros_keep_their_signs_and_nans_their_places(device):
     assert_fuses_exactly(lambda: x @ w, lambda m, y: [m.where(m.isnan(y), 1, y).view(m.uint16)])
 
 
-def test_a_residual_is_updated_in_place(device):
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_a_residual_is_updated_in_place(device, dtype):
     m, k, n = sizes(device)
-    x, w, total = (normal(*shape, dtype="bfloat16") for shape in [(m, k), (k, n), (m, n)])
+    x, w, total = (normal(*shape, dtype=dtype) for shape in [(m, k), (k, n), (m, n)])
     product = x @ w
     want = total + product + product
     mx.eval(product, want)
@@ -197,12 +218,19 @@ def test_thin_weights(device, name, batch, m, k, n, dtype):
         assert np.linalg.norm(wide(got) - want) <= ERROR[dtype] * np.linalg.norm(want)
 
 
-@pytest.mark.parametrize("rows", [1, 3, 8])
+@pytest.mark.parametrize(
+    "shape",
+    [(1, 301, 1100), (3, 301, 1100), (8, 512, 96), (20, 40, 130), (32, 256, 70), (2, 9000, 32)],
+)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_weights_that_are_widened_have_the_bits_of_their_cast(device, dtype, rows):
+def test_weights_that_are_widened_have_the_bits_of_their_cast(device, dtype, shape):
     mx.random.seed(0)
-    x, bias, w = normal(rows, 301), normal(1100), normal(1101, 301, dtype=dtype)[1:]
-    for weights in (w.T, mx.contiguous(w.T)):
+    m, k, n = shape
+    rows, bias, w = normal(m, k), normal(n), normal(n + 1, k, dtype=dtype)[1:]
+    rows[0, 0] = 1e-30
+    layouts = [(rows, w.T), (rows, mx.contiguous(w.T)), (mx.contiguous(rows.T).T, w.T)]
+    mx.eval(layouts)
+    for x, weights in layouts:
         cast = weights.astype(mx.float32)
         mx.eval(cast)
         got = mx.addmm(bias, x, weights)

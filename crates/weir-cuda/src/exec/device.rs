@@ -8,7 +8,7 @@ use crate::exec::program::Commands;
 use crate::jit::compiler::Compiler;
 use crate::jit::functions::{Function, Functions};
 use crate::kernels::{Body, Source};
-use crate::lower::reduction_takes_epilogue;
+use crate::lower::WIDENING_ROWS;
 use crate::lower::{FftBatch, Gemm, Libraries, LibraryCall, SolverBatch, takes_epilogue};
 use crate::vendor::cublas::Cublas;
 use crate::vendor::cudnn::Convolutions;
@@ -81,11 +81,8 @@ impl Device {
                     joined_attention_gradients: true,
                     shared_scatter_sort: true,
                     bindings: usize::MAX,
-                    widening_matmul_rows: 0,
-                    takes_epilogue: Some(match gpu.abilities.has_wgmma() {
-                        true => |it| reduction_takes_epilogue(it) || takes_epilogue(it),
-                        false => reduction_takes_epilogue,
-                    }),
+                    widening_matmul_rows: WIDENING_ROWS,
+                    takes_epilogue: Some(takes_epilogue(gpu.abilities)),
                     // Tiles cost a few percent of the products' time, so small logits stay whole.
                     row_tiling: Some(weir_ir::RowTiling {
                         min_bytes: 1 << (gpu.memory()? / 64).ilog2().min(30),

@@ -1,4 +1,4 @@
-//! Renders a product's epilogue as the `FusedEpilogue` that `gemm_wgmma.cu` calls.
+//! Renders a product's epilogue as a `FusedEpilogue<N>`, which takes N neighbours of a row at a time.
 
 use super::fused::{ANY_STRIDE, expression};
 use super::type_name;
@@ -54,8 +54,8 @@ pub fn definition(Fused { values, stores, .. }: &Fused) -> String {
             }
             Op::Load(from) => {
                 let at = args.element(from);
-                fields += &format!("Pack<{ty}, 8> p{id};\n");
-                loads += &format!("load_eight({at}),\n");
+                fields += &format!("Pack<{ty}, N> p{id};\n");
+                loads += &format!("load_lanes<N>({at}),\n");
                 if from.strides[0] != 0 {
                     prefetches += &format!("prefetch_row({at}, count);\n");
                 }
@@ -72,22 +72,22 @@ pub fn definition(Fused { values, stores, .. }: &Fused) -> String {
         let at = args.element(&store.to);
         let value = match values[store.value as usize].op {
             _ if store.value == 0 => {
-                writes += &format!("store_eight({at}, product);\n");
+                writes += &format!("store_lanes({at}, product);\n");
                 continue;
             }
             Op::Cast(operand) => operand,
             _ => store.value,
         };
-        results += &format!("{} s{id}[8];\n", type_name(values[value as usize].dtype));
+        results += &format!("{} s{id}[N];\n", type_name(values[value as usize].dtype));
         per_lane += &format!("s{id}[j] = v{value};\n");
-        writes += &format!("store_eight({at}, s{id});\n");
+        writes += &format!("store_lanes({at}, s{id});\n");
     }
     let product = type_name(values[0].dtype);
     format!(
-        "struct FusedEpilogue {{\nconst u64* args;\nstruct Loaded {{\n{fields}}};\n\
+        "template <int N> struct FusedEpilogue {{\nconst u64* args;\nstruct Loaded {{\n{fields}}};\n\
          INLINE void prefetch(int row, int column, int count) const {{\n{prefetches}}}\n\
          INLINE Loaded load(int row, int column) const {{\nreturn {{{loads}}};\n}}\n\
-         INLINE void apply(Pack<{product}, 8> product, Loaded loaded, int row, int column) const {{\n\
-         {results}UNROLL for (int j = 0; j < 8; ++j) {{\n{per_lane}}}\n{writes}}}\n}};\n"
+         INLINE void apply(Pack<{product}, N> product, Loaded loaded, int row, int column) const {{\n\
+         {results}UNROLL for (int j = 0; j < N; ++j) {{\n{per_lane}}}\n{writes}}}\n}};\n"
     )
 }

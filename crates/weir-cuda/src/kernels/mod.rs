@@ -37,13 +37,30 @@ pub enum Body {
         instance: String,
         resident: u32,
     },
-    /// `gemm_wgmma` for this type of GEMM. See `epilogue.rs`.
+    /// A GEMM's template, whose instance names the `FusedEpilogue` that `epilogue.rs` renders.
     WithEpilogue {
-        gemm: String,
+        gemm: Box<Body>,
         epilogue: Fused,
     },
     /// A user's function, which has parameters of its own.
     Custom(Arc<Code>),
+}
+
+impl Body {
+    pub fn without_epilogue(&self) -> &Body {
+        if let Body::WithEpilogue { gemm, .. } = self { gemm } else { self }
+    }
+
+    fn name(&self) -> &str {
+        match self {
+            Body::Custom(code) => &code.name,
+            Body::Fused(fused) => fused.name(),
+            Body::WithEpilogue { gemm, .. } => gemm.name(),
+            Body::Template(_, instance) | Body::Persistent { instance, .. } => {
+                instance.split('<').next().unwrap_or_default()
+            }
+        }
+    }
 }
 
 /// A file of kernel templates.
@@ -57,6 +74,7 @@ pub enum File {
     GemmBf16x6,
     GemmFma,
     GemmMma,
+    GemmWgmma,
     Scan,
     Sort,
     ThinConvolution,
@@ -77,6 +95,7 @@ macro_rules! product_file {
             include_str!("mma.cuh"),
             include_str!("matmul/weights.cuh"),
             include_str!("matmul/product.cuh"),
+            include_str!("matmul/epilogue.cuh"),
             $(include_str!($name)),*
         )
     };
@@ -112,6 +131,7 @@ impl File {
             File::GemmBf16x6 => product_file!("matmul/gemm_bf16x6.cu"),
             File::GemmFma => product_file!("matmul/gemm_fma.cu"),
             File::GemmMma => product_file!("matmul/gemm_mma.cu"),
+            File::GemmWgmma => product_file!("tma.cuh", "matmul/gemm_wgmma.cu"),
             File::Scan => include_str!("scan.cu"),
             File::Sort => include_str!("sort.cu"),
             File::ThinConvolution => concat!(
@@ -126,15 +146,8 @@ impl File {
 impl Source {
     /// The function's name, which profilers show.
     pub fn name(&self) -> String {
-        let kind = match &self.body {
-            Body::Custom(code) => return code.name.clone(),
-            Body::Fused(fused) => fused.name(),
-            Body::WithEpilogue { .. } => "gemm_wgmma",
-            Body::Template(_, instance) | Body::Persistent { instance, .. } => {
-                instance.split('<').next().unwrap_or_default()
-            }
-        };
-        format!("weir_{kind}")
+        let prefix = if matches!(self.body, Body::Custom(_)) { "" } else { "weir_" };
+        format!("{prefix}{}", self.body.name())
     }
 
     /// The machine code, if it needs no compiling.
@@ -151,8 +164,11 @@ impl Source {
 
     pub fn text(&self) -> String {
         let after_waiting = |body| format!("const DependentLaunch launch(flags);\n{body}");
-        let mut definitions = String::new();
-        let (templates, bounds, body) = match &self.body {
+        let definitions = match &self.body {
+            Body::WithEpilogue { epilogue, .. } => epilogue::definition(epilogue),
+            _ => String::new(),
+        };
+        let (templates, bounds, body) = match self.body.without_epilogue() {
             Body::Custom(code) => {
                 return match &code.text {
                     Text::Source(text) => with_prelude(text),
@@ -169,15 +185,7 @@ impl Source {
                 format!(", {resident}"),
                 format!("{instance}(Args{{args}}, flags);\n"),
             ),
-            Body::WithEpilogue { gemm, epilogue } => {
-                definitions = epilogue::definition(epilogue);
-                let body = format!("gemm_wgmma<{gemm}, FusedEpilogue>(Args{{args}}, flags);\n");
-                (
-                    product_file!("tma.cuh", "matmul/epilogue.cuh", "matmul/gemm_wgmma.cu"),
-                    ", 1".into(),
-                    body,
-                )
-            }
+            Body::WithEpilogue { .. } => unreachable!("a GEMM has one epilogue"),
         };
         let (name, Source { args, alignment, threads, .. }) = (self.name(), self);
         format!(

@@ -7,6 +7,7 @@ pub mod arguments;
 mod attention;
 mod convolution;
 mod custom;
+mod epilogue;
 mod factors;
 mod fused;
 mod indexing;
@@ -18,11 +19,11 @@ pub mod tensor_map;
 mod wgmma;
 
 pub use custom::KernelNode;
+pub use epilogue::takes_epilogue;
 pub use factors::{Routine, SolverBatch};
 pub use linalg::FftBatch;
-pub use matmul::{Choice, Gemm, MatrixLayout, reduction_takes_epilogue};
+pub use matmul::{Choice, Gemm, MatrixLayout, WIDENING_ROWS};
 pub use weir_gpu::Grid;
-pub use wgmma::takes_epilogue;
 
 use crate::driver::abilities::Abilities;
 use crate::driver::context::Stream;
@@ -164,12 +165,7 @@ impl<'a> Lowering<'a> {
             Kernel::MatMul(matmul) => self.matmul(matmul)?,
             Kernel::GatherMatMul(gemm) => self.gather_matmul(&gemm)?,
             Kernel::Convolve(convolve) => self.convolve(&convolve)?,
-            Kernel::WithEpilogue(kernel) => match &kernel.producer {
-                Kernel::MatMul(matmul) if reduction_takes_epilogue(&kernel) => {
-                    self.reduce_products(matmul, Some(&kernel.epilogue))
-                }
-                _ => self.gemm_wgmma(*kernel),
-            },
+            Kernel::WithEpilogue(kernel) => self.with_epilogue(*kernel)?,
             Kernel::Gather(gather) => self.gather(&gather),
             Kernel::Scatter(scatter) => self.scatter(&scatter)?,
             Kernel::Attention(attention) => self.attention(&attention),
@@ -217,8 +213,8 @@ impl<'a> Lowering<'a> {
         mut arguments: Arguments,
     ) {
         arguments.fix_constants(&self.constants);
-        let threads = match body {
-            Body::Persistent { .. } | Body::WithEpilogue { .. } => grid.threads[0] as u32,
+        let threads = match body.without_epilogue() {
+            Body::Persistent { .. } => grid.threads[0] as u32,
             _ => launch_bound(grid),
         };
         let alignment = arguments.pad();

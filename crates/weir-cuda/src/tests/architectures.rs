@@ -1,6 +1,6 @@
 //! Each kind of kernel, compiled for each architecture and checked against its limits.
 
-use super::{FAMILIES, NoLibraries, Suite, target};
+use super::{FAMILIES, NoLibraries, Suite, runs_whole, target};
 use crate::driver::abilities::{ARCHITECTURES, Abilities};
 use crate::jit::compiler::Compiler;
 use crate::kernels::{Body, Source};
@@ -22,11 +22,9 @@ fn launches(abilities: Abilities) -> Vec<(Source, Grid)> {
     });
     let commands = [abilities.multiprocessors, 2].into_iter().flat_map(|multiprocessors| {
         let mut lowering = Lowering::new(Abilities { multiprocessors, ..abilities }, &NoLibraries);
-        let applies =
-            |it: &&Kernel| abilities.has_wgmma() || !matches!(it, Kernel::WithEpilogue(_));
         KERNELS
             .iter()
-            .filter(applies)
+            .filter(|it| runs_whole(it, abilities))
             .try_for_each(|kernel| lowering.kernel(kernel.clone()))
             .unwrap();
         lowering.commands
@@ -39,9 +37,8 @@ fn launches(abilities: Abilities) -> Vec<(Source, Grid)> {
 }
 
 fn label(source: &Source) -> String {
-    match &source.body {
+    match source.body.without_epilogue() {
         Body::Template(_, instance) | Body::Persistent { instance, .. } => instance.clone(),
-        Body::WithEpilogue { gemm, .. } => gemm.clone(),
         _ => source.name(),
     }
 }
@@ -75,7 +72,8 @@ fn check(capability: u32) {
     for (source, grid) in launches(abilities) {
         let (threads, bytes) = (grid.threads.iter().product::<usize>(), source.shared_bytes);
         // Kernels with tiles in shared memory take other instructions for 16-bit floats.
-        let kind = (source.name(), bytes > 0 && label(&source).contains("f16"));
+        let has_epilogue = matches!(source.body, Body::WithEpilogue { .. });
+        let kind = (source.name(), has_epilogue, bytes > 0 && label(&source).contains("f16"));
         kinds.entry(kind).or_default().push((source, threads));
     }
     let demand = |(source, threads): &&(Source, usize)| (source.shared_bytes, *threads);

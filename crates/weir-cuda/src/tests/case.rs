@@ -181,12 +181,15 @@ impl Case {
         access
     }
 
-    /// Makes each epilogue a kernel of its own, as the scheduler does for a device that takes none.
-    pub fn unfuse_epilogues(&mut self) {
+    /// Makes each epilogue that does not `stay` a kernel of its own, as the planner would.
+    pub fn unfuse_epilogues(&mut self, stay: impl Fn(&Kernel) -> bool) {
         for kernel in std::mem::take(&mut self.kernels) {
-            let Kernel::WithEpilogue(it) = kernel else {
-                self.kernels.push(kernel);
-                continue;
+            let it = match kernel {
+                Kernel::WithEpilogue(it) if !stay(&kernel) => it,
+                _ => {
+                    self.kernels.push(kernel);
+                    continue;
+                }
             };
             let ResultMatrix { address, dtype, dims } = it.producer.result_matrix().unwrap();
             let memory = self.output("product", &dims, dtype, (1.0, 0.1)).address;

@@ -1,4 +1,4 @@
-//! Cases for products with an epilogue.
+//! Cases for products with an epilogue or a prologue.
 
 use super::Suite;
 use super::case::{Case, Fill};
@@ -8,16 +8,22 @@ use weir_ir::convolution::{Axis, Convolution, Convolve, Role};
 use weir_ir::kernel::{Addend, Kernel, Level, MatMul, Op, WithEpilogue};
 use weir_ir::{BinaryOp, UnaryOp};
 
-fn product(case: &mut Case, [m, n, k]: [usize; 3], dtype: DType, is_linear: bool) -> Kernel {
+/// As in `other_cases::product`.
+fn tolerance(dtype: DType, terms: usize) -> (f64, f64) {
+    if dtype == F32 { (32.0, (terms as f64).sqrt()) } else { (1.0, 0.1) }
+}
+
+fn product(case: &mut Case, [m, n, k]: [usize; 3], dtypes: [DType; 2], is_linear: bool) -> MatMul {
+    let [dtype, of_weights] = dtypes;
     let a = case.contiguous(&[m, k], dtype, Fill::Plain);
-    let mut b = case.contiguous(&if is_linear { [n, k] } else { [k, n] }, dtype, Fill::Plain);
+    let mut b = case.contiguous(&if is_linear { [n, k] } else { [k, n] }, of_weights, Fill::Plain);
     let addend = is_linear.then(|| {
         b.strides.swap(0, 1);
         let (c, one) = (case.input(&[1, n], dtype, Fill::Plain), 1f64.to_bits());
         Addend { c, alpha: one, beta: one }
     });
     let (batch, out) = (Default::default(), case.scalar(0));
-    Kernel::MatMul(MatMul { batch, m, n, k, a, b, addend, dtype, out })
+    MatMul { batch, m, n, k, a, b, addend, dtype, out }
 }
 
 fn convolution(case: &mut Case, result: Role) -> Kernel {
@@ -33,14 +39,14 @@ fn convolution(case: &mut Case, result: Role) -> Kernel {
 }
 
 /// It has each kind of operand, and two results.
-fn with_epilogue(case: &mut Case, producer: Kernel) {
+fn with_epilogue(case: &mut Case, producer: Kernel, tolerance: (f64, f64)) {
     let matrix = producer.result_matrix().unwrap();
     let ([m, n], dtype) = (matrix.dims, matrix.dtype);
     let loads = [[m, n], [1, n], [m, 1]].map(|dims| case.input(&dims, dtype, Fill::Plain));
     let factor = case.scalar(1e-6f32.to_bits().into());
     let mut draft = Draft::elementwise(case, &matrix.dims);
     let mut sum = draft.load(matrix.access());
-    draft.store(sum, Level::Element, (1.0, 0.1));
+    draft.store(sum, Level::Element, tolerance);
     for from in loads {
         let term = draft.load(from);
         sum = draft.binary(BinaryOp::Add, sum, term);
@@ -62,16 +68,32 @@ pub fn epilogues(suite: &mut Suite) {
         ([700, 1024, 208], BF16, true),
         ([130, 376, 64], BF16, false),
         ([300, 72, 400], F16, false),
+        ([1400, 1020, 100], F32, true),
+        ([130, 372, 70], F32, false),
+        ([2100, 516, 40], F32, true),
+        ([70, 36, 9], F32, false),
     ] {
         suite.add(format!("{dtype} {sizes:?} with an epilogue"), move |case| {
-            let producer = product(case, sizes, dtype, is_linear);
-            with_epilogue(case, producer);
+            let producer = Kernel::MatMul(product(case, sizes, [dtype; 2], is_linear));
+            with_epilogue(case, producer, tolerance(dtype, sizes[2]));
         });
     }
     for result in [Role::Output, Role::Input] {
         suite.add(format!("a convolution's {result:?} with an epilogue"), move |case| {
             let producer = convolution(case, result);
-            with_epilogue(case, producer);
+            with_epilogue(case, producer, tolerance(BF16, 6 * 128));
         });
+    }
+}
+
+pub fn prologues(suite: &mut Suite) {
+    for sizes @ [m, n, k] in [[1, 1100, 301], [8, 96, 512], [3, 130, 40], [2, 32, 9000]] {
+        for (dtype, is_linear) in [(BF16, true), (F16, false)] {
+            suite.add(format!("{sizes:?} that widens {dtype}"), move |case| {
+                let product = product(case, sizes, [F32, dtype], is_linear);
+                let out = case.output("product", &[m, n], F32, tolerance(F32, k)).address;
+                case.kernels.push(Kernel::MatMul(MatMul { out, ..product }));
+            });
+        }
     }
 }

@@ -53,14 +53,12 @@ impl Suite {
         }));
     }
 
-    /// The cases as such a card gets them: only Hopper fuses epilogues into large products.
+    /// The cases as such a card gets them.
     fn for_card(self, abilities: Abilities) -> Suite {
         let adapt = |recipe: Recipe| -> Recipe {
             Box::new(move |gaps, is_filled| {
                 let mut case = recipe(gaps, is_filled);
-                if !abilities.has_wgmma() {
-                    case.unfuse_epilogues();
-                }
+                case.unfuse_epilogues(|it| runs_whole(it, abilities));
                 case
             })
         };
@@ -70,6 +68,12 @@ impl Suite {
     fn kernels(&self, gaps: bool, is_filled: bool) -> Vec<Kernel> {
         in_parallel(&self.0, |recipe| recipe(gaps, is_filled).kernels).concat()
     }
+}
+
+/// Only Hopper fuses epilogues into large products of 16-bit floats.
+fn runs_whole(kernel: &Kernel, abilities: Abilities) -> bool {
+    let Kernel::WithEpilogue(it) = kernel else { return true };
+    abilities.has_wgmma() || it.epilogue.values[0].dtype == weir_ir::DType::F32
 }
 
 /// Where the `python3` on the path keeps NVIDIA's packages.
@@ -242,6 +246,7 @@ families! {
     attention_cases::attention, compiling 4;
     convolution_cases::convolutions, compiling 1;
     epilogue_cases::epilogues, compiling 5;
+    epilogue_cases::prologues, compiling 2;
     fused_cases::ops, compiling usize::MAX;
     fused_cases::elementwise, compiling 4;
     fused_cases::plain_reductions, compiling 2;

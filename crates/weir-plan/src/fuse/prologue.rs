@@ -75,6 +75,12 @@ fn weights_of(program: &Program, step: &Step, most_rows: usize) -> Option<Buffer
     };
     let is_read_once = step.reads.iter().filter(|&read| read == buffer).count() == 1;
     let has_few_rows = element_count(&matmul.batch) * matmul.m <= most_rows;
-    (has_few_rows && is_read_once && offset.is_zero() && matmul.n.min(matmul.k) >= 32)
+    // Another layout may go to a vendor's library, which takes one dtype.
+    let is_row_major = matmul.a.strides.last() == Some(&1);
+    (has_few_rows
+        && is_row_major
+        && is_read_once
+        && offset.is_zero()
+        && matmul.n.min(matmul.k) >= 32)
         .then_some(*buffer)
 }

@@ -271,8 +271,29 @@ template <class A, class B> INLINE void main_loop_float64(Fragment<TILE>& total,
     exact.replace_extremes(total);
 }
 
-// The batch has RANK dimensions.
-template <bool A_K_MAJOR, bool B_K_MAJOR, bool ADDS, int RANK>
+// A warp runs an epilogue on its 16 rows, from `first` and before `end`. They pass through the spent
+// stages, so that its lanes go along a row.
+template <class E>
+INLINE void finish_tile(const E& epilogue, Fragment<TILE>& total, int first, int end, int left, int columns) {
+    constexpr int PITCH = TILE + 8, ACROSS = TILE / 4, STEP = WARP / ACROSS, AT_ONCE = 8;
+    f32* rows = (f32*)dynamic_shared + 16 * warp() * PITCH;
+    __syncthreads();
+    UNROLL for (int i = 0; i < 2; ++i) UNROLL for (int j = 0; j < total.COLUMNS; j += 2)
+        *(float2*)(rows + total.row(i) * PITCH + total.column(j)) = {total.at(i, j), total.at(i, j + 1)};
+    __syncwarp();
+    const int column = lane() % ACROSS * 4;
+    if (column >= columns) return;
+    _Pragma("unroll 1") for (int row = lane() / ACROSS; row < 16; row += AT_ONCE * STEP) {
+        const auto product = [&](int i) {
+            const uint4 four = *(const uint4*)(rows + (row + i * STEP) * PITCH + column);
+            return Pack<f32, 4>{{four.x, four.y, four.z, four.w}};
+        };
+        finish_rows<AT_ONCE, STEP>(epilogue, product, first + row, end, left + column);
+    }
+}
+
+// The batch has RANK dimensions. E is a `FusedEpilogue<4>`, which takes the place of `out`, or void.
+template <bool A_K_MAJOR, bool B_K_MAJOR, bool ADDS, int RANK, class E>
 INLINE void gemm_bf16x6(Args in, u64 launch_flags) {
     const DependentLaunch launch(launch_flags);
     const f32 *a = in.address<f32>(), *b = in.address<f32>(), *c = in.address<f32>();
@@ -283,7 +304,8 @@ INLINE void gemm_bf16x6(Args in, u64 launch_flags) {
 
     i64 batch = blockIdx.x;
     const uint2 tile = rasterize(in.coordinate(batch), (m + TILE - 1) / TILE, (n + TILE - 1) / TILE);
-    out += batch * m * n;
+    const i64 rows_before = batch * m;
+    out += rows_before * n;
     UNROLL for (int d = 0; d < RANK; ++d) {
         const i64 coordinate = in.coordinate(batch);
         a += coordinate * in.next(), b += coordinate * in.next(), c += coordinate * in.next();
@@ -292,6 +314,8 @@ INLINE void gemm_bf16x6(Args in, u64 launch_flags) {
 
     const Panel<A_K_MAJOR> rows(a, a_stride, top, m, k);
     const Panel<B_K_MAJOR> columns(b, b_stride, left, n, k);
+    if constexpr (!same<E, void>)
+        if (threadIdx.x < rows.side) E{in.cursor}.prefetch(rows_before + top + threadIdx.x, left, columns.side);
     Fragment<TILE> total;
     if (!(rows.is_aligned() && columns.is_aligned() ? main_loop_bf16x6<true>(total, rows, columns)
                                                      : main_loop_bf16x6<false>(total, rows, columns)))
@@ -308,8 +332,17 @@ INLINE void gemm_bf16x6(Args in, u64 launch_flags) {
                 total.at(i, j) = fmaf(alpha, total.at(i, j), beta * addend);
             }
         }
-        total.store(i, out + y * n + left, columns.side, 1);
+        if constexpr (same<E, void>) total.store(i, out + y * n + left, columns.side, 1);
     }
+    if constexpr (!same<E, void>)
+        finish_tile(E{in.cursor}, total, rows_before + top + 16 * warp(), rows_before + m, left, columns.side);
+}
+
+// Loads two aligned neighbours at once.
+template <class T> INLINE void widen_pair(f32* two, const T* from) {
+    Pack<T, 2> pair;
+    pair.load_vector(from);
+    two[0] = widen(pair.get(0)), two[1] = widen(pair.get(1));
 }
 
 // A block takes ROWS x COLUMNS of the result. Its warps take runs in turn, and load their operands
@@ -322,11 +355,12 @@ template <class P, int ROWS, int COLUMNS> INLINE void gemm_bf16x6_small(Args in,
     const auto job = P(in).template job<ROWS, COLUMNS>(blockIdx.x);
     const i64 w_stride = job.weights.words.row_stride;
     const i64 w_across = P::K_MAJOR ? w_stride : 1, w_down = P::K_MAJOR ? 1 : w_stride;
-    const f32* w = job.weights.words.start + job.left * w_across;
+    const auto* w = job.weights.words.start + job.left * w_across;
     // Rows and columns past the end repeat the last.
     const auto x_at = [&](int row, i64 k) { return job.x + min(row, job.rows - 1) * job.x_stride + k; };
     const auto w_at = [&](int column, i64 k) { return w + min(column, job.columns - 1) * w_across + k * w_down; };
-    const bool is_aligned = ((u64)job.x | 4 * job.x_stride | (P::K_MAJOR ? (u64)w | 4 * w_stride : 0)) % 8 == 0;
+    const auto has_pairs = [](const auto* start, i64 stride) { return ((u64)start / sizeof(*start) | stride) % 2 == 0; };
+    const bool is_aligned = has_pairs(job.x, job.x_stride) && (!P::K_MAJOR || has_pairs(w, w_stride));
 
     // Of each eight rows, and then of each eight columns, a thread has four pairs of a run.
     constexpr int LINES = (ROWS + COLUMNS) / 8;
@@ -336,19 +370,18 @@ template <class P, int ROWS, int COLUMNS> INLINE void gemm_bf16x6_small(Args in,
         const int valid = up_to(RUN, job.k - first);
         const bool is_whole = is_aligned && (run + 1) * RUN <= job.k;
         const auto each = [&](auto load) {
-            UNROLL for (int line = 0; line < LINES; ++line) {
-                const bool is_x = line < ROWS / 8;
+            UNROLL for (int line = 0; line < LINES; ++line) UNROLL for (int i = 0; i < 4; ++i) {
                 const int index = 8 * line + lane() / 4;
-                const f32* from = is_x ? x_at(index, first) : w_at(index - ROWS, first);
-                UNROLL for (int i = 0; i < 4; ++i) load(loaded[line][i], from, 8 * i, is_x || P::K_MAJOR);
+                if (line < ROWS / 8) load(loaded[line][i], x_at(index, first), 8 * i, true);
+                else load(loaded[line][i], w_at(index - ROWS, first), 8 * i, P::K_MAJOR);
             }
         };
-        if (is_whole) each([&](f32* two, const f32* from, int k, bool is_k_major) {
-            const float2 pair = is_k_major ? *(const float2*)(from + k) : float2{from[k * w_down], from[(k + 1) * w_down]};
-            two[0] = pair.x, two[1] = pair.y;
+        if (is_whole) each([&](f32* two, const auto* from, int k, bool is_k_major) {
+            if (is_k_major) widen_pair(two, from + k);
+            else two[0] = widen(from[k * w_down]), two[1] = widen(from[(k + 1) * w_down]);
         });
-        else each([&](f32* two, const f32* from, int k, bool is_k_major) {
-            UNROLL for (int e = 0; e < 2; ++e) two[e] = k + e < valid ? from[(k + e) * (is_k_major ? 1 : w_down)] : 0;
+        else each([&](f32* two, const auto* from, int k, bool is_k_major) {
+            UNROLL for (int e = 0; e < 2; ++e) two[e] = k + e < valid ? widen(from[(k + e) * (is_k_major ? 1 : w_down)]) : 0;
         });
     };
 
@@ -397,7 +430,7 @@ template <class P, int ROWS, int COLUMNS> INLINE void gemm_bf16x6_small(Args in,
         Float64Sums<8> exact;
         _Pragma("unroll 4") for (i64 first = 0; first < job.k; first += 8)
             exact.add([&](int row, int k) { return first + k < job.k ? *x_at(top + row, first + k) : 0; },
-                      [&](int column, int k) { return first + k < job.k ? *w_at(left + column, first + k) : 0; });
+                      [&](int column, int k) { return first + k < job.k ? widen(*w_at(left + column, first + k)) : 0; });
         exact.replace_extremes(total);
     }
     total.each([&](f32& sum, int i, int j) { job.store(sum, top + total.row(i), left + total.column(j)); });

@@ -64,8 +64,9 @@ template <class P, int ROWS, int COLUMNS, int WIDTH> INLINE void gemv_fma(Args i
 }
 
 // For many rows. A block takes ROWS x 64 of the result, a run at a time through shared memory, while
-// the next is on its way to registers. A thread has ROWS / 16 x 4 of the sums.
-template <class P, int ROWS> INLINE void gemm_fma(Args in) {
+// the next is on its way to registers. A thread has ROWS / 16 x 4 of the sums. E is a
+// `FusedEpilogue<4>`, which takes the place of `out`, or void.
+template <class P, int ROWS, class E> INLINE void gemm_fma(Args in) {
     constexpr int COLUMNS = 64, TALL = ROWS / 16, V = TALL < 4 ? TALL : 4, LOADS = (4 * ROWS + THREADS - 1) / THREADS;
     static_assert(THREADS == 256);
     __shared__ __align__(16) f32 of_x[RUN][ROWS], of_weights[RUN][COLUMNS];
@@ -114,11 +115,21 @@ template <class P, int ROWS> INLINE void gemm_fma(Args in) {
             }
             UNROLL for (int i = 0; i < TALL * 4; ++i) sums[i].add(run[i]), sums[i].end_step(done);
         }
-        UNROLL for (int r = 0; r < TALL; ++r) {
-            if (top + r >= job.rows) break;
-            Pack<typename P::Out, 4> results;
-            UNROLL for (int c = 0; c < 4; ++c) results.set(c, job.finish(sums[4 * r + c].total(), top + r, left + c));
-            results.store(job.out + (top + r) * job.out_stride + left, job.columns - left);
+        const auto results = [&](int r) {
+            Pack<typename P::Out, 4> four;
+            UNROLL for (int c = 0; c < 4; ++c) four.set(c, job.finish(sums[4 * r + c].total(), top + r, left + c));
+            return four;
+        };
+        if constexpr (same<E, void>) {
+            UNROLL for (int r = 0; r < TALL; ++r) {
+                if (top + r >= job.rows) break;
+                results(r).store(job.out + (top + r) * job.out_stride + left, job.columns - left);
+            }
+        } else if (left < job.columns) {
+            const E epilogue{product.further_args().cursor};
+            UNROLL for (int r = 0; r < TALL; r += V)
+                finish_rows<V, 1>(epilogue, [&](int i) { return results(r + i); }, job.top + top + r,
+                                  job.top + job.rows, job.left + left);
         }
     }
 }

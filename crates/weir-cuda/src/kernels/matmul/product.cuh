@@ -118,12 +118,12 @@ struct Product {
     }
 
     // The work for one tile. `x`, `out` and `c` point at its first element. Its weights start at the
-    // column `left`.
+    // column `left`, and `top` counts the rows before it, through the whole batch.
     struct Job {
         Weights weights;
         const T *x, *c;
         Out* out;
-        i64 x_stride, out_stride, c_down, c_across, left, k;
+        i64 x_stride, out_stride, c_down, c_across, top, left, k;
         int rows, columns;
         f32 alpha, beta;
 
@@ -170,7 +170,7 @@ struct Product {
             job.x += first, job.out += index * n;
             job.weights.words.start += K_MAJOR ? first : first * job.weights.words.row_stride;
         }
-        job.out += (item * m + top) * job.out_stride + job.left;
+        job.top = item * m + top, job.out += job.top * job.out_stride + job.left;
         // The result for an index that is out of range is zeros.
         i64 matrix = routing.expert(item);
         if (matrix < 0) matrix = job.k = 0;

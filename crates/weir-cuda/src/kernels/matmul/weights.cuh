@@ -25,17 +25,19 @@ INLINE int up_to(int most, i64 left) { return max(min(left, (i64)most), (i64)0);
 
 // Each kind of weights loads a `Run` of N neighbours in a row, which starts at a multiple of N. The
 // first `valid` exist, and the rest are zeros.
-template <class T> struct Dense {
+//
+// Dense weights are stored as S, which for a product in float32 may have 16 bits.
+template <class T, class S> struct Dense {
     typedef T Element;
     static constexpr bool IS_QUANTIZED = false;
-    static constexpr int BITS = 8 * sizeof(T), ARGS = Stack<T>::ARGS, LONGEST_RUN = 8;
-    Stack<T> words;
+    static constexpr int BITS = 8 * sizeof(S), ARGS = Stack<S>::ARGS, LONGEST_RUN = 8;
+    Stack<S> words;
 
     INLINE Dense(Args& in) : words(in) {}
     INLINE void select(i64 matrix) { words.select(matrix); }
 
     template <int N> struct Run {
-        Pack<T, N> pack;
+        Pack<S, N> pack;
         INLINE f32 at(int j) const { return widen(pack.get(j)); }
     };
 

@@ -1,17 +1,18 @@
 //! Float32 products by BF16x6 emulation; see `gemm_bf16x6.cu`.
 
-use super::matrix_strides;
 use super::product::{Product, Tile};
+use super::{WIDENING_ROWS, float32, matrix_strides};
 use crate::driver::abilities::Abilities;
 use crate::kernels::{Body, File};
 use crate::lower::arguments::Arguments;
-use crate::lower::{Grid, Lowering};
-use weir_ir::kernel::MatMul;
+use crate::lower::{Grid, Lowering, epilogue};
+use weir_ir::kernel::{Fused, MatMul};
 use weir_ir::shape::element_count;
 use weir_ir::{DType, Result};
 
 /// The side of the largest tiles. They must fill 9/16 of the waves that they take.
 pub(super) const LARGE: usize = 128;
+pub(super) const MEDIUM: usize = 64;
 
 /// It needs `wgmma`, and fast float64 for extreme numbers. A shorter sum is as fast by FMAs.
 pub(super) fn applies(matmul: &MatMul, gpu: Abilities) -> bool {
@@ -28,7 +29,7 @@ pub(super) fn tile(matmul: &MatMul, gpu: Abilities) -> Option<usize> {
     } else if 16 * elements >= 9 * tiles(LARGE).next_multiple_of(units) * LARGE * LARGE {
         Some(LARGE)
     } else {
-        (m > 32 && n > 16 && 3 * tiles(64) >= units).then_some(64)
+        (m > WIDENING_ROWS && n > 16 && 3 * tiles(MEDIUM) >= units).then_some(MEDIUM)
     }
 }
 
@@ -43,7 +44,7 @@ impl Lowering<'_> {
         Ok(())
     }
 
-    pub(super) fn gemm_bf16x6(&mut self, matmul: &MatMul, side: usize) {
+    pub(super) fn gemm_bf16x6(&mut self, matmul: &MatMul, side: usize, epilogue: Option<Fused>) {
         let MatMul { batch, m, n, k, a, b, addend, out, .. } = matmul;
         let ([a_m, a_k], [b_k, b_n]) = (matrix_strides(a), matrix_strides(b));
         let (a_k_major, b_k_major) = (a_k == 1, b_n != 1);
@@ -62,14 +63,15 @@ impl Lowering<'_> {
             arguments.divisor(length);
             arguments.stride(a.strides[dim]).stride(b.strides[dim]).stride(c.strides[dim]);
         }
-        let (adds, rank) = (addend.is_some(), batch.len());
-        let instance = format!("gemm_bf16x6<{a_k_major}, {b_k_major}, {adds}, {rank}>");
+        let (adds, rank, last) = (addend.is_some(), batch.len(), float32::epilogue_type(&epilogue));
+        let instance = format!("gemm_bf16x6<{a_k_major}, {b_k_major}, {adds}, {rank}, {last}>");
         let grid = Grid { blocks: [element_count(batch) * tiles, 1], threads: [2 * side, 1] };
         // Two stages of 32 steps of K, for both operands, each number as three bfloat16s. Then the
         // tile's sums of whole spans.
         let bytes = 2 * 32 * 2 * side * 3 * 2 + side * side * 4;
         let resident = if side == LARGE { 1 } else { 2 };
         let body = Body::Persistent { file: File::GemmBf16x6, instance, resident };
+        let body = epilogue::attach(body, epilogue, &mut arguments);
         self.launch_with_shared_memory(body, grid, bytes, arguments);
     }
 }

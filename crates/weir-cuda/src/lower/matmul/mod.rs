@@ -16,6 +16,7 @@
 //! `matmul_in_any_order`.
 
 mod bf16x6;
+pub(super) mod float32;
 mod fma;
 mod gathered;
 mod library;
@@ -26,13 +27,17 @@ mod tiling;
 
 pub use library::{Choice, Gemm, MatrixLayout};
 pub(super) use mma::Siblings;
-pub use reduction::reduction_takes_epilogue;
+pub(super) use reduction::takes_epilogue as reduction_takes_epilogue;
 
 use super::Lowering;
 use product::Product;
 use weir_ir::kernel::{Access, MatMul};
 use weir_ir::shape::element_count;
 use weir_ir::{DType, Result};
+
+/// The most rows for which 16-bit weights are widened as they are read. `gemm_bf16x6`, which cannot do
+/// that, takes only more.
+pub const WIDENING_ROWS: usize = 32;
 
 pub(super) const ONE: u64 = 1f64.to_bits();
 
@@ -70,7 +75,7 @@ impl Lowering<'_> {
             self.dense_product(&matmul, product)?;
             self.sum_parts(&matmul, out, parts);
         } else if let Some(side) = bf16x6::tile(&matmul, gpu) {
-            self.gemm_bf16x6(&matmul, side);
+            self.gemm_bf16x6(&matmul, side, None);
         } else if !self.mma_by_library(&matmul)? {
             self.dense_product(&matmul, Product::dense(&matmul))?;
         }
@@ -80,7 +85,7 @@ impl Lowering<'_> {
     /// The fastest way, whose order may follow from all of the sizes.
     pub(super) fn matmul_in_any_order(&mut self, matmul: MatMul) -> Result<()> {
         if bf16x6::tile(&matmul, self.abilities) == Some(bf16x6::LARGE) {
-            self.gemm_bf16x6(&matmul, bf16x6::LARGE);
+            self.gemm_bf16x6(&matmul, bf16x6::LARGE, None);
         } else if reduction::suits_whole(&matmul)
             || !self.matmul_by_library(&matmul, Choice::Fastest)?
         {
@@ -101,7 +106,7 @@ impl Lowering<'_> {
         if self.abilities.has_mma_for(product.dtype) {
             self.gemm_mma(product)
         } else {
-            self.gemm_fma(&product)
+            self.product_by_fma(&product)
         }
     }
 }

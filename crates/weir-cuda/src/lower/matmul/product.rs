@@ -22,6 +22,8 @@ pub(super) struct Product {
     /// The weights, and if they are quantized their scales and biases. Each has a stride for its
     /// matrices and one for their rows.
     pub stacks: Vec<(Arg, [isize; 2])>,
+    /// That of dense weights. See [`MatMul::b`].
+    pub weights_dtype: DType,
     pub format: Option<Format>,
     /// Whether the weights are stored as `[n, k]`.
     pub is_k_major: bool,
@@ -59,6 +61,7 @@ impl Product {
             x: a.address,
             x_stride: matrix_strides(a)[0],
             stacks: vec![(b.address, [1, if b_n == 1 { b_k } else { b_n }])],
+            weights_dtype: b.dtype,
             format: None,
             is_k_major: b_n != 1,
             expert_indices: None,
@@ -83,6 +86,7 @@ impl Product {
             x: x.address,
             x_stride: k as isize,
             stacks: stacks.map(|it| (it.address, [it.strides[0], it.strides[1]])).collect(),
+            weights_dtype: x.dtype,
             format: packing.as_ref().map(|packing| packing.format),
             is_k_major: kernel.transposed,
             expert_indices: kernel.expert_indices.clone(),
@@ -124,7 +128,7 @@ impl Product {
     pub fn weights_type(&self) -> String {
         let element = type_name(self.dtype);
         match self.format {
-            None => format!("Dense<{element}>"),
+            None => format!("Dense<{element}, {}>", type_name(self.weights_dtype)),
             Some(Format { mode, bits, group_size }) => {
                 format!("Quantized<{element}, {mode:?}, {bits}, {group_size}>")
             }

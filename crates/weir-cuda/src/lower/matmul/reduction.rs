@@ -22,7 +22,7 @@ pub(super) fn suits_weights(&MatMul { n, k, .. }: &MatMul) -> bool {
 }
 
 /// Whether its producer is a reduction in any case, which can then work on each sum that it has.
-pub fn reduction_takes_epilogue(WithEpilogue { producer, epilogue }: &WithEpilogue) -> bool {
+pub fn takes_epilogue(WithEpilogue { producer, epilogue }: &WithEpilogue) -> bool {
     let Kernel::MatMul(matmul) = producer else { return false };
     // Only elementwise kernels go by tiles where an operand is transposed.
     let is_along_rows = |access: &Access| matches!(access.strides[1], 0 | 1);

@@ -5,11 +5,11 @@ mod matmul;
 
 pub(super) use convolution::suits as suits_convolution;
 
-use crate::kernels::{ANY_STRIDE, Body, type_name};
+use crate::kernels::{Body, File, type_name};
 use crate::lower::arguments::Arguments;
 use crate::lower::tensor_map::TensorMap;
-use crate::lower::{Grid, Lowering};
-use weir_ir::kernel::{Access, Arg, Fused, Kernel, Op, Value, WithEpilogue};
+use crate::lower::{Grid, Lowering, epilogue};
+use weir_ir::kernel::{Arg, Kernel, WithEpilogue};
 
 /// The steps of K in a stage.
 const DEPTH: usize = 64;
@@ -17,7 +17,6 @@ const THREADS: usize = 5 * 128;
 const BARRIER_BYTES: usize = 256;
 const MAX_STAGES: usize = 8;
 /// The epilogue's warps have registers for about this much.
-const MAX_VALUES: usize = 64;
 const MAX_LOADED_BYTES: usize = 8;
 
 /// A block's part of the result.
@@ -60,42 +59,17 @@ struct Operands {
     bias: Option<Arg>,
 }
 
-pub fn takes_epilogue(kernel: &WithEpilogue) -> bool {
-    let WithEpilogue { producer, epilogue: Fused { values, stores, .. } } = kernel;
-    let producer_suits = match producer {
+pub(super) fn takes_epilogue(kernel: &WithEpilogue) -> bool {
+    let producer_suits = match &kernel.producer {
         Kernel::MatMul(it) => matmul::suits(it),
         Kernel::Convolve(it) => convolution::suits(it),
         _ => false,
     };
-    let is_along_rows =
-        |strides: &[isize]| strides[0].abs() < 1 << 28 && (0..=1).contains(&strides[1]);
-    let is_light = |value: &Value| match &value.op {
-        Op::Scalar(_) => true,
-        Op::Load(Access { strides, .. }) | Op::Coordinate(strides) if !is_along_rows(strides) => {
-            false
-        }
-        op => value.dtype.size() <= 4 && !is_long(op),
-    };
-    let loaded_bytes = |from: &Access| if from.strides[1] == 0 { 1 } else { from.dtype.size() };
-    producer_suits
-        && values.len() <= MAX_VALUES
-        && values.iter().all(is_light)
-        && kernel.loads().map(loaded_bytes).sum::<usize>() <= MAX_LOADED_BYTES
-        && stores.iter().all(|store| store.to.strides[1] == 1 && is_along_rows(&store.to.strides))
-}
-
-/// Whether `ops.cuh` makes it a call. A kernel of its own has more warps for so much arithmetic.
-fn is_long(op: &Op) -> bool {
-    use weir_ir::{BinaryOp::*, UnaryOp::*};
-    matches!(
-        op,
-        Op::Unary(Sin | Cos | Tan | Asin | Acos | Atan | Sinh | Cosh | Asinh | Acosh | Atanh, _)
-            | Op::Binary(Atan2 | Pow | Rem, ..)
-    )
+    producer_suits && epilogue::is_light(kernel, MAX_LOADED_BYTES)
 }
 
 impl Lowering<'_> {
-    pub(super) fn gemm_wgmma(&mut self, WithEpilogue { producer, mut epilogue }: WithEpilogue) {
+    pub(super) fn gemm_wgmma(&mut self, WithEpilogue { producer, epilogue }: WithEpilogue) {
         let (gpu, m, n) = (self.abilities, epilogue.dims[0], epilogue.dims[1]);
         let tile @ Tile { rows, columns } = Tile::choose(m, n, gpu.multiprocessors);
         let Operands { left, weights, weights_shape, weights_stride, is_k_major, steps, bias } =
@@ -118,7 +92,6 @@ impl Lowering<'_> {
         left.arguments.into_iter().for_each(|number| _ = arguments.stride(number));
         arguments.size(m).size(n).size(steps);
         bias.into_iter().for_each(|bias| _ = arguments.arg(bias));
-        take_arguments(&mut epilogue, &mut arguments);
 
         let stage_bytes = 2 * DEPTH * (rows + columns);
         let other_bytes = 2 * rows * columns + BARRIER_BYTES;
@@ -129,30 +102,9 @@ impl Lowering<'_> {
         );
         let tiles = m.div_ceil(rows) * n.div_ceil(columns);
         let grid = Grid { blocks: [tiles.min(gpu.multiprocessors), 1], threads: [THREADS, 1] };
-        let body = Body::WithEpilogue { gemm, epilogue };
+        let instance = format!("gemm_wgmma<{gemm}, FusedEpilogue<8>>");
+        let body = Body::Persistent { file: File::GemmWgmma, instance, resident: 1 };
+        let body = epilogue::attach(body, Some(epilogue), &mut arguments);
         self.launch_with_shared_memory(body, grid, stages * stage_bytes + other_bytes, arguments);
-    }
-}
-
-/// Moves an epilogue's numbers into arguments, so that its code serves every size.
-fn take_arguments(epilogue: &mut Fused, arguments: &mut Arguments) {
-    let mut take = |arg: Option<&mut Arg>, strides: &mut [isize]| {
-        arg.into_iter().for_each(|arg| _ = arguments.arg(std::mem::take(arg)));
-        if let Some(down) = strides.first_mut().filter(|down| **down != 0) {
-            arguments.stride(std::mem::replace(down, ANY_STRIDE));
-        }
-    };
-    epilogue.dims.fill(0);
-    epilogue.values[0].op = Op::Scalar(0);
-    for value in &mut epilogue.values[1..] {
-        match &mut value.op {
-            Op::Scalar(arg) => take(Some(arg), &mut []),
-            Op::Load(from) => take(Some(&mut from.address), &mut from.strides),
-            Op::Coordinate(strides) => take(None, strides),
-            _ => {}
-        }
-    }
-    for store in &mut epilogue.stores {
-        take(Some(&mut store.to.address), &mut store.to.strides);
     }
 }
