@@ -75,16 +75,17 @@ def test_matmul(device, name, dtype):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_random_sizes_and_addresses(device, seed):
+@pytest.mark.parametrize(("dtype", "steps"), [("bfloat16", (8, 16)), ("float32", (4, 1))])
+def test_random_sizes_and_addresses(device, dtype, steps, seed):
     rng = np.random.default_rng(seed)
     mx.random.seed(seed)
-    n, k = (int(2 ** rng.uniform(6, 10)) // step * step for step in (8, 16))
+    n, k = (int(2 ** rng.uniform(6, 10)) // step * step for step in steps)
     m = (1 << 22 if device == mx.gpu else 1 << 16) // n + int(rng.integers(1, 300))
 
     def shifted(*shape):
         """It starts at an address that only its elements are aligned to."""
         shift = int(rng.integers(0, 3))
-        return normal(np.prod(shape) + shift, dtype="bfloat16")[shift:].reshape(shape)
+        return normal(np.prod(shape) + shift, dtype=dtype)[shift:].reshape(shape)
 
     x, bias, a, b = shifted(m, k), shifted(n), shifted(m, n), shifted(m, n)
     w = shifted(n, k).T if seed % 2 else shifted(k, n)

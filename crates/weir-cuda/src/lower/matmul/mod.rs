@@ -11,6 +11,8 @@
 //! | Dense float32 on Hopper | Runs of BF16x6 | `gemm_bf16x6`, `gemm_bf16x6_small` |
 //! | The rest | Runs of FMAs | `gemv_fma`, `gemm_fma` |
 //!
+//! The GEMMs for float32 also take an epilogue: see `float32.rs`.
+//!
 //! Split-K: where K is very long for the weights' width, `split_k` first cuts it into parts.
 //! A column-major left operand, as in a weight's gradient, skips the table: see
 //! `matmul_in_any_order`.
